@@ -1,0 +1,265 @@
+"""The Program: where every tensor lives and when every operation runs. All ranks run the same one.
+
+An update is `micro_step` once per accumulated row and then `update`. `evaluate` may run between updates.
+Every entry point starts and ends with all of its work joined on the compute stream.
+"""
+
+from __future__ import annotations
+
+from dataclasses import dataclass
+from typing import Any, Literal
+
+from trainer_runtime.tensor import Arena, Tensor
+
+FORMAT_VERSION = 1
+
+Stream = Literal["compute", "collective", "to_host", "to_device"]
+Entry = Literal["micro_step", "update", "evaluate"]
+STREAMS: tuple[Stream, ...] = ("compute", "collective", "to_host", "to_device")
+
+# The elements of `Ports.settings`. `step` counts applied updates from 1, this one included, and
+# `num_targets` counts the targets of the whole update, over ranks and micro-steps.
+SETTINGS = (
+    "learning_rate",
+    "adam_beta1",
+    "adam_beta2",
+    "adam_epsilon",
+    "weight_decay",
+    "max_grad_norm",
+    "step",
+    "num_targets",
+)
+# The elements of `Ports.outcome`, equal on every rank. `applied` is 0 when the loss or the norm is not
+# finite or the update has no targets; weights and moments are then untouched.
+OUTCOME = ("loss", "grad_norm", "applied")
+NO_TARGET = -100
+
+
+@dataclass(frozen=True, slots=True)
+class Scalar:
+    """A kernel argument passed by value: an int as `int64_t`, a float as `float`."""
+
+    value: int | float
+
+
+@dataclass(frozen=True, slots=True)
+class TensorMap:
+    """A tiled `CUtensorMap` over `tensor`'s address, encoded at start-up. Dimensions are innermost first."""
+
+    tensor: Tensor
+    extents: tuple[int, ...]
+    stride_bytes: tuple[int, ...]  # of every dimension but the innermost
+    box: tuple[int, ...]
+    swizzle_bytes: int  # 0, 32, 64 or 128
+
+
+# A vector is passed as a pointer, and a matrix as `{pointer, int64_t pitch}`.
+Argument = Tensor | Scalar | TensorMap
+
+
+@dataclass(frozen=True, slots=True)
+class Kernel:
+    """The function `name` in the package's `kernels/<name>.cubin`. A cluster shape is compiled in."""
+
+    name: str
+    threads: int
+    shared_bytes: int  # dynamic
+
+
+@dataclass(frozen=True, slots=True)
+class Launch:
+    kernel: str
+    grid: tuple[int, int, int]
+    arguments: tuple[Argument, ...]
+
+
+@dataclass(frozen=True, slots=True)
+class Gemm:
+    """`out = op(a) @ op(b) + addend` through cuBLASLt, summed in fp32. `addend` may be `out`."""
+
+    a: Tensor
+    b: Tensor
+    addend: Tensor | None
+    out: Tensor
+    transpose_a: bool
+    transpose_b: bool
+    workspace: Tensor
+
+
+@dataclass(frozen=True, slots=True)
+class Copy:
+    """Between tensors of one shape and dtype. Their pitches may differ."""
+
+    source: Tensor
+    destination: Tensor
+
+
+@dataclass(frozen=True, slots=True)
+class Zero:
+    destination: Tensor
+
+
+Call = Launch | Gemm | Copy | Zero
+
+
+@dataclass(frozen=True, slots=True)
+class Compute:
+    """One operator. A GPU issues `calls`; the CPU runs the reference that `operator` names.
+
+    It reads only `inputs` and writes only `outputs` and `workspace`, whose contents do not outlive it.
+    """
+
+    stream: Stream
+    label: str
+    operator: str
+    attributes: dict[str, Any]
+    inputs: tuple[Tensor, ...]
+    outputs: tuple[Tensor, ...]
+    workspace: tuple[Tensor, ...]
+    calls: tuple[Call, ...]
+
+
+@dataclass(frozen=True, slots=True)
+class Collective:
+    """An exchange of vectors among all ranks. Reductions are sums.
+
+    all_gather: in place; a rank gives its own slot of `source`, which is also `destination`.
+    reduce_scatter: `destination` receives the sum of this rank's slot of every rank's `source`.
+    all_reduce: `destination`, which may be `source`, receives the sum of every rank's `source`.
+    """
+
+    stream: Stream
+    label: str
+    kind: Literal["all_gather", "reduce_scatter", "all_reduce"]
+    source: Tensor
+    destination: Tensor
+
+
+@dataclass(frozen=True, slots=True)
+class Transfer:
+    """A copy between the device arena and the pinned host arena."""
+
+    stream: Stream
+    label: str
+    source: Tensor
+    destination: Tensor
+
+
+@dataclass(frozen=True, slots=True)
+class Record:
+    stream: Stream
+    event: int  # recorded once in an entry point, earlier in the list than any wait on it
+
+
+@dataclass(frozen=True, slots=True)
+class Wait:
+    stream: Stream
+    event: int
+
+
+Instruction = Compute | Collective | Transfer | Record | Wait
+
+
+@dataclass(frozen=True, slots=True)
+class Ports:
+    """What the host writes and reads. `T` is the sequence length."""
+
+    tokens: Tensor  # i32 [T]
+    targets: Tensor  # i32 [T]: the token that each position predicts, or NO_TARGET
+    documents: Tensor  # i32 [2, T]: for each token, where its document starts, and one past its end
+    settings: Tensor  # f64, see SETTINGS; written before an update's first micro-step
+    rank: Tensor  # i32 [1]; written once
+    token_losses: Tensor  # f32 [T], after `micro_step` or `evaluate`; 0 where there is no target
+    outcome: Tensor  # f32, see OUTCOME; after `update`
+
+
+@dataclass(frozen=True, slots=True)
+class ParameterGroup:
+    """One rank's f32 shard of a flat buffer: rank r has elements [r * n, (r + 1) * n), n = master.size.
+
+    Elements that no checkpoint tensor covers are padding, and stay zero.
+    """
+
+    name: str
+    master: Tensor
+    first_moment: Tensor
+    second_moment: Tensor
+    gradient: Tensor  # holds the update's gradient from the last micro-step until `update`
+
+
+@dataclass(frozen=True, slots=True)
+class Piece:
+    """A run of elements that is contiguous both in a checkpoint tensor and in its group."""
+
+    tensor_start: int
+    group_start: int
+    length: int
+
+
+@dataclass(frozen=True, slots=True)
+class Initialiser:
+    """From scratch: normal(mean a, deviation b), constant(a), or log_of_uniform(low a, high b)."""
+
+    kind: Literal["normal", "constant", "log_of_uniform"]
+    a: float
+    b: float = 0.0
+
+
+@dataclass(frozen=True, slots=True)
+class CheckpointTensor:
+    name: str
+    shape: tuple[int, ...]
+    group: str
+    pieces: tuple[Piece, ...]
+    initialiser: Initialiser
+
+
+@dataclass(frozen=True, slots=True)
+class Model:
+    """What the runtime needs to load, check and export a Hugging Face checkpoint."""
+
+    name: str
+    vocab_size: int
+    tensors: tuple[CheckpointTensor, ...]
+    prefixes: dict[str, str]  # other spellings of a name's start, each to ours
+    ties: dict[str, str]  # a name that a checkpoint may hold, to the trained tensor that it repeats
+    untrained: tuple[str, ...]  # regular expressions for whole (respelt) names that are only carried along
+    config: dict[str, Any]  # the config.json of a model trained from scratch
+    must_match: dict[str, Any]  # what a checkpoint's flattened config must say, where it speaks
+
+
+@dataclass(frozen=True, slots=True)
+class Job:
+    card: str  # a hardware spec's name, or "cpu"
+    architecture: str  # nvcc's name for the card, such as "sm_90a", or "cpu"
+    ranks: int
+    seq_len: int
+    precision: Literal["bf16", "fp32"]
+    accumulation_steps: int  # a default; above 1, an update may take any number of micro-steps
+    model_flops: int  # per rank and micro-step, without recomputation
+    peak_flops: float  # the card's datasheet rate, for MFU
+    predicted_seconds: dict[str, float]  # by entry point
+
+
+@dataclass(frozen=True, slots=True)
+class Buffer:
+    """A named range of an arena. A lasting one is zero at start-up and keeps its bytes to itself."""
+
+    name: str
+    kind: str
+    arena: Arena
+    offset: int
+    size: int
+    lasting: bool
+
+
+@dataclass(frozen=True, slots=True)
+class Program:
+    job: Job
+    model: Model
+    arena_bytes: dict[Arena, int]
+    buffers: tuple[Buffer, ...]
+    ports: Ports
+    groups: tuple[ParameterGroup, ...]
+    kernels: tuple[Kernel, ...]
+    entries: dict[Entry, tuple[Instruction, ...]]

@@ -1,0 +1,36 @@
+"""What the training loop sees of a rank, whatever device, thread or process hosts it."""
+
+from __future__ import annotations
+
+from collections.abc import Callable, Sequence
+from typing import Any, Protocol
+
+import numpy as np
+
+from trainer_runtime.program import Entry, Program
+from trainer_runtime.tensor import Tensor
+
+# Runs an operator's NumPy reference: (name, attributes, inputs) -> outputs. Only the CPU device needs it.
+References = Callable[[str, dict[str, Any], Sequence[np.ndarray]], Sequence[np.ndarray]]
+
+
+class Rank(Protocol):
+    """One rank's executor. Its writes, runs and reads take effect in the order of the calls."""
+
+    program: Program
+    index: int
+
+    def write(self, tensor: Tensor, values: np.ndarray) -> None:
+        """Queues a write of values of the tensor's dtype. The caller may reuse `values` at once."""
+
+    def run(self, entry: Entry) -> None:
+        """Queues an entry point. Every rank runs the same ones in the same order."""
+
+    def read(self, tensor: Tensor) -> np.ndarray:
+        """Waits for everything queued, and returns a copy."""
+
+    def exchange(self, message: Any) -> list[Any]:
+        """Every rank gives a small JSON value and gets them all, in rank order. It is also a barrier."""
+
+    def heartbeat(self) -> None:
+        """Says that long host work, such as loading or saving, is moving and has not stalled."""

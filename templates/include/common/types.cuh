@@ -1,0 +1,24 @@
+// The types that kernel arguments are made of.
+#pragma once
+
+#include <cuda_bf16.h>
+
+#include <cstdint>
+
+#define TC_DEVICE __device__ __forceinline__
+
+namespace tc {
+
+using bf16 = __nv_bfloat16;
+
+// A row-major matrix in global memory. The pitch is 64-bit, so every offset formed from it is too.
+template <class T>
+struct Matrix {
+  T* data;
+  int64_t pitch;
+
+  TC_DEVICE T* row(int64_t index) const { return data + index * pitch; }
+  TC_DEVICE operator Matrix<const T>() const { return {data, pitch}; }
+};
+
+}  // namespace tc

@@ -1,0 +1,20 @@
+"""The Graph: what is computed, as an ordered list of typed nodes."""
+
+from trainer_compiler.ir.builder import Builder
+from trainer_compiler.ir.graph import Graph, Node, Phase, Value
+from trainer_compiler.ir.operator import Gradients, Operator
+from trainer_compiler.ir.types import GraphError, Type, require, wide
+
+__all__ = [
+    "Builder",
+    "Gradients",
+    "Graph",
+    "GraphError",
+    "Node",
+    "Operator",
+    "Phase",
+    "Type",
+    "Value",
+    "require",
+    "wide",
+]

@@ -1,0 +1,55 @@
+"""Appends type-checked nodes to a graph."""
+
+from __future__ import annotations
+
+from collections.abc import Iterator, Mapping
+from contextlib import contextmanager
+
+from trainer_compiler.ir.graph import Graph, Node, Phase, Value
+from trainer_compiler.ir.operator import Operator
+from trainer_compiler.ir.types import GraphError, Type, require
+
+
+class Builder:
+    def __init__(self, start: Graph | None = None) -> None:
+        self.inputs: dict[str, Value] = dict(start.inputs) if start else {}
+        self.nodes: list[Node] = list(start.nodes) if start else []
+        self.producers: dict[Value, Node] = dict(start.producers) if start else {}
+        self.scope = ""
+        self.phase: Phase = "forward"
+
+    def input(self, name: str, type: Type) -> Value:
+        require(name not in self.inputs, f"two inputs are called {name}")
+        self.inputs[name] = Value(name, type)
+        return self.inputs[name]
+
+    @contextmanager
+    def within(self, scope: str, phase: Phase | None = None) -> Iterator[None]:
+        outer = self.scope, self.phase
+        self.scope, self.phase = scope, phase or self.phase
+        yield
+        self.scope, self.phase = outer
+
+    def apply(self, operator: Operator, *inputs: Value, name: str = "") -> tuple[Value, ...]:
+        input_types = [value.type for value in inputs]
+        try:
+            types = operator.infer(input_types)
+        except GraphError as error:
+            given = ", ".join(map(str, input_types))
+            raise GraphError(f"{self.scope}: {operator.name}({given}): {error}") from None
+        stem = f"{self.scope}/{name or operator.name}"
+        outputs = tuple(Value(stem if len(types) == 1 else f"{stem}.{i}", t) for i, t in enumerate(types))
+        self.append(Node(operator, inputs, outputs, self.scope, self.phase))
+        return outputs
+
+    def __call__(self, operator: Operator, *inputs: Value, name: str = "") -> Value:
+        """`apply`, for an operator with one output."""
+        (output,) = self.apply(operator, *inputs, name=name)
+        return output
+
+    def append(self, node: Node) -> None:
+        self.nodes.append(node)
+        self.producers.update(dict.fromkeys(node.outputs, node))
+
+    def finish(self, outputs: Mapping[str, Value]) -> Graph:
+        return Graph(dict(self.inputs), tuple(self.nodes), dict(outputs))

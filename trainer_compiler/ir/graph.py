@@ -1,0 +1,87 @@
+"""Values, nodes and graphs. All are immutable; a pass returns a new graph."""
+
+from __future__ import annotations
+
+from collections.abc import Mapping
+from dataclasses import dataclass, replace
+from functools import cached_property
+from typing import Literal
+
+from trainer_compiler.ir.operator import Operator
+from trainer_compiler.ir.types import Type
+from trainer_runtime.tensor import DType
+
+Phase = Literal["forward", "recompute", "backward", "update"]
+
+
+@dataclass(frozen=True, eq=False, slots=True)
+class Value:
+    """Defined once, and compared by identity. The name is for people."""
+
+    name: str
+    type: Type
+
+    @property
+    def shape(self) -> tuple[int, ...]:
+        return self.type.shape
+
+    @property
+    def dtype(self) -> DType:
+        return self.type.dtype
+
+
+@dataclass(frozen=True, eq=False, slots=True)
+class Node:
+    operator: Operator
+    inputs: tuple[Value, ...]
+    outputs: tuple[Value, ...]
+    scope: str  # "block" or "block/part", such as "layers.3/mlp"
+    phase: Phase
+
+    @property
+    def block(self) -> str:
+        return self.scope.partition("/")[0]
+
+    @property
+    def input_types(self) -> tuple[Type, ...]:
+        return tuple(value.type for value in self.inputs)
+
+    def substituted(self, replacements: Mapping[Value, Value]) -> Node:
+        inputs = tuple(replacements.get(value, value) for value in self.inputs)
+        return self if inputs == self.inputs else replace(self, inputs=inputs)
+
+
+@dataclass(frozen=True, eq=False)
+class Graph:
+    """Nodes in the order in which they are issued, between named inputs and named outputs."""
+
+    inputs: Mapping[str, Value]
+    nodes: tuple[Node, ...]
+    outputs: Mapping[str, Value]
+
+    @cached_property
+    def producers(self) -> dict[Value, Node]:
+        return {value: node for node in self.nodes for value in node.outputs}
+
+    @cached_property
+    def consumers(self) -> dict[Value, list[Node]]:
+        """For every value, the nodes that read it, in order and once each."""
+        readers: dict[Value, list[Node]] = {value: [] for value in (*self.inputs.values(), *self.producers)}
+        for node in self.nodes:
+            for value in dict.fromkeys(node.inputs):
+                readers[value].append(node)
+        return readers
+
+    @cached_property
+    def results(self) -> frozenset[Value]:
+        return frozenset(self.outputs.values())
+
+    def pruned(self) -> Graph:
+        """Without the nodes that no output depends on."""
+        needed = set(self.results)
+        kept = []
+        for node in reversed(self.nodes):
+            if not needed.isdisjoint(node.outputs):
+                needed.update(node.inputs)
+                kept.append(node)
+        return Graph(self.inputs, tuple(reversed(kept)), self.outputs)
