@@ -1,0 +1,69 @@
+"""Runs a click command so that whatever a user can put right ends in one message, not a traceback."""
+
+from __future__ import annotations
+
+import errno
+import os
+import signal
+import sys
+from collections.abc import Sequence
+from typing import NoReturn
+
+import click
+
+from trainer_runtime.errors import UserError
+
+_REMEDIES = {
+    errno.ENOSPC: "Free some space, or write to another disk.",
+    errno.EDQUOT: "Free some of your quota, or write to another disk.",
+    errno.EFBIG: "Raise the file size limit (ulimit -f), or write to another disk.",
+    errno.EACCES: "Change the permissions, or choose another path.",
+    errno.EPERM: "Change the permissions, or choose another path.",
+    errno.EROFS: "Choose a path on a writable disk.",
+    errno.EMFILE: "Raise the limit on open files (ulimit -n).",
+}
+
+
+def run_command(
+    command: click.Command, name: str, args: Sequence[str] | None = None, obj: object = None
+) -> NoReturn:
+    """Runs `command` as the program `name` on `args` (by default the process's own), and exits."""
+    try:
+        status = command.main(args, prog_name=name, standalone_mode=False, obj=obj)
+        sys.stdout.flush()
+    except click.ClickException as error:
+        error.show()
+        status = error.exit_code
+    except (KeyboardInterrupt, click.Abort):
+        status = _fail("Interrupted.", 128 + signal.SIGINT)
+    except UserError as error:
+        status = _fail(f"Error: {error}")
+    except MemoryError:
+        status = _fail("Error: Out of host memory. Free some, or use a smaller model or --seq-len.")
+    except BrokenPipeError:  # the reader, `head` say, has what it wanted
+        _discard_stdout()
+        status = 128 + signal.SIGPIPE
+    except OSError as error:
+        _discard_stdout()
+        status = _fail(f"Error: {describe_os_error(error)}")
+    sys.exit(status if isinstance(status, int) else 0)
+
+
+def describe_os_error(error: OSError) -> str:
+    """The cause and the remedy, as two sentences."""
+    place = f": {error.filename}" if isinstance(error.filename, str | os.PathLike) else ""
+    remedy = _REMEDIES.get(error.errno or 0, "Check the path and the disk.")
+    return f"{error.strerror or error}{place}. {remedy}"
+
+
+def _fail(message: str, status: int = 1) -> int:
+    click.echo(message, err=True)
+    return status
+
+
+def _discard_stdout() -> None:
+    """Python flushes stdout once more as it exits, and would report the same fault again."""
+    try:
+        sys.stdout.flush()
+    except OSError:
+        os.dup2(os.open(os.devnull, os.O_WRONLY), sys.stdout.fileno())
