@@ -1,0 +1,97 @@
+"""Cross-entropy over rows of logits. A negative target means that the row has none."""
+
+from __future__ import annotations
+
+from collections.abc import Sequence
+from dataclasses import dataclass
+
+import numpy as np
+
+from trainer_compiler.ir import Builder, Gradients, Node, Operator, Type, require, wide
+from trainer_runtime.program import SETTINGS
+
+SETTINGS_TYPE = Type("f64", (len(SETTINGS),))
+
+
+@dataclass(frozen=True)
+class CrossEntropy(Operator):
+    """(logits [T, V], targets [T]) -> losses [T], which are 0 where there is no target."""
+
+    def infer(self, inputs: Sequence[Type]) -> Sequence[Type]:
+        return (_losses_type(*inputs),)
+
+    def reference(self, inputs: Sequence[np.ndarray]) -> Sequence[np.ndarray]:
+        return _cross_entropy(None, *inputs)[:1]
+
+    def gradient(self, builder: Builder, node: Node, gradients: Gradients) -> Gradients:
+        (dlosses,) = gradients
+        assert dlosses is not None
+        return builder(CrossEntropyGrad(), dlosses, *node.inputs), None
+
+
+@dataclass(frozen=True)
+class CrossEntropyGrad(Operator):
+    """(dlosses, logits, targets) -> dlogits, which are 0 where there is no target."""
+
+    def infer(self, inputs: Sequence[Type]) -> Sequence[Type]:
+        return CrossEntropyWithGrad().infer(inputs)[1:]
+
+    def reference(self, inputs: Sequence[np.ndarray]) -> Sequence[np.ndarray]:
+        return _cross_entropy(*inputs)[1:]
+
+    def overwritable(self, inputs: Sequence[Type]) -> Sequence[tuple[int, int]]:
+        return [(0, 1)]
+
+
+@dataclass(frozen=True)
+class CrossEntropyWithGrad(Operator):
+    """(dlosses, logits, targets) -> (losses, dlogits). The losses have the very bits of CrossEntropy's."""
+
+    def infer(self, inputs: Sequence[Type]) -> Sequence[Type]:
+        dlosses, logits, targets = inputs
+        losses = _losses_type(logits, targets)
+        require(dlosses in (losses, Type("f32", losses.shape)), "takes a wide gradient for each row's loss")
+        return losses, logits
+
+    def reference(self, inputs: Sequence[np.ndarray]) -> Sequence[np.ndarray]:
+        return _cross_entropy(*inputs)
+
+    def overwritable(self, inputs: Sequence[Type]) -> Sequence[tuple[int, int]]:
+        return [(1, 1)]
+
+
+@dataclass(frozen=True)
+class LossWeights(Operator):
+    """(settings) -> f32 [tokens]: the gradient of the update's mean loss with respect to each token's."""
+
+    tokens: int
+
+    def infer(self, inputs: Sequence[Type]) -> Sequence[Type]:
+        require(list(inputs) == [SETTINGS_TYPE], "takes the settings")
+        return (Type("f32", (self.tokens,)),)
+
+    def reference(self, inputs: Sequence[np.ndarray]) -> Sequence[np.ndarray]:
+        count = inputs[0][SETTINGS.index("num_targets")]
+        return (np.full(self.tokens, 1 / count if count > 0 else 0, np.float32),)
+
+
+def _losses_type(logits: Type, targets: Type) -> Type:
+    require(
+        len(logits.shape) == 2 and targets == Type("i32", logits.shape[:1]), "takes a target for each row"
+    )
+    return Type(wide(logits.dtype), targets.shape)
+
+
+def _cross_entropy(dlosses: np.ndarray | None, logits: np.ndarray, targets: np.ndarray) -> list[np.ndarray]:
+    """The losses and, given `dlosses`, dlogits. Row by row, because a row stays in the processor's cache."""
+    losses = np.zeros(len(logits), logits.dtype)
+    dlogits = np.zeros((0 if dlosses is None else len(logits), logits.shape[1]), logits.dtype)
+    for row in np.flatnonzero(targets >= 0):
+        shifted = logits[row] - logits[row].max()
+        exponentials = np.exp(shifted)
+        total = exponentials.sum()
+        losses[row] = np.log(total) - shifted[targets[row]]
+        if dlosses is not None:
+            np.multiply(exponentials, dlosses[row] / total, out=dlogits[row])
+            dlogits[row, targets[row]] -= dlosses[row]
+    return [losses, dlogits]

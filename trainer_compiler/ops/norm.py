@@ -1,0 +1,147 @@
+"""Root-mean-square norms over runs of columns: a whole hidden state, or each head."""
+
+from __future__ import annotations
+
+from collections.abc import Sequence
+from dataclasses import dataclass
+
+import numpy as np
+
+from trainer_compiler.ir import Builder, Gradients, Node, Operator, Type, require
+
+
+@dataclass(frozen=True)
+class Norm(Operator):
+    """What the norms share. Each run of `width` columns becomes x * rsqrt(mean(x^2) + eps) * (offset + w).
+
+    Gradients work the statistic out again from x, which they read anyway, so nothing else is saved.
+    """
+
+    width: int
+    eps: float
+    offset: float
+
+    @property
+    def attributes(self) -> tuple[int, float, float]:
+        return self.width, self.eps, self.offset
+
+    def check(self, x: Type, w: Type, *alike: Type) -> None:
+        require(len(x.shape) == 2 and x.shape[1] % self.width == 0, f"takes rows of runs of {self.width}")
+        require(w == Type(x.dtype, (self.width,)), f"takes {self.width} weights of the activations' dtype")
+        require(all(other == x for other in alike), "takes activations of one type")
+
+    def normalise(self, x: np.ndarray, w: np.ndarray) -> np.ndarray:
+        unit, _ = self._unit_runs(x)
+        unit *= w + self.offset
+        return unit.reshape(x.shape)
+
+    def differentiate(self, dy: np.ndarray, x: np.ndarray, w: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
+        """The gradients of x and w, from that of `normalise(x, w)`."""
+        unit, scale = self._unit_runs(x)
+        dy = dy.reshape(unit.shape)
+        dw = (dy * unit).sum(axis=0, dtype=np.float64).astype(x.dtype)
+        dx = dy * (w + self.offset)
+        unit *= self._mean_product(dx, unit)
+        dx -= unit
+        dx *= scale
+        return dx.reshape(x.shape), dw
+
+    def _unit_runs(self, x: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
+        """x as [runs, width] with unit mean square, and the factors that made it so."""
+        runs = x.reshape(-1, self.width)
+        scale = 1 / np.sqrt(self._mean_product(runs, runs) + self.eps)
+        return runs * scale, scale
+
+    def _mean_product(self, a: np.ndarray, b: np.ndarray) -> np.ndarray:
+        return np.einsum("ij,ij->i", a, b)[:, None] / self.width
+
+
+@dataclass(frozen=True)
+class RmsNorm(Norm):
+    """(x [T, n * width], w [width]) -> y."""
+
+    def infer(self, inputs: Sequence[Type]) -> Sequence[Type]:
+        x, w = inputs
+        self.check(x, w)
+        return (x,)
+
+    def reference(self, inputs: Sequence[np.ndarray]) -> Sequence[np.ndarray]:
+        return (self.normalise(*inputs),)
+
+    def gradient(self, builder: Builder, node: Node, gradients: Gradients) -> Gradients:
+        (dy,) = gradients
+        assert dy is not None
+        return builder.apply(RmsNormGrad(*self.attributes), dy, *node.inputs)
+
+    def overwritable(self, inputs: Sequence[Type]) -> Sequence[tuple[int, int]]:
+        return [(0, 0)]
+
+
+@dataclass(frozen=True)
+class RmsNormGrad(Norm):
+    """(dy, x, w[, addend]) -> (dx + addend, dw). The addend is the gradient of the residual stream."""
+
+    def infer(self, inputs: Sequence[Type]) -> Sequence[Type]:
+        dy, x, w, *addend = inputs
+        require(len(addend) <= 1, "takes at most one addend")
+        self.check(x, w, dy, *addend)
+        return x, w.widened()
+
+    def reference(self, inputs: Sequence[np.ndarray]) -> Sequence[np.ndarray]:
+        dy, x, w, *addend = inputs
+        dx, dw = self.differentiate(dy, x, w)
+        if addend:
+            dx += addend[0]
+        return dx, dw
+
+    def overwritable(self, inputs: Sequence[Type]) -> Sequence[tuple[int, int]]:
+        return [(0, source) for source in (3, 0, 1) if source < len(inputs)]
+
+
+@dataclass(frozen=True)
+class GatedRmsNorm(Norm):
+    """(x, w, z) -> RmsNorm(x, w) * silu(z)."""
+
+    def infer(self, inputs: Sequence[Type]) -> Sequence[Type]:
+        x, w, z = inputs
+        self.check(x, w, z)
+        return (x,)
+
+    def reference(self, inputs: Sequence[np.ndarray]) -> Sequence[np.ndarray]:
+        x, w, z = inputs
+        y = self.normalise(x, w)
+        y *= z * _sigmoid(z)
+        return (y,)
+
+    def gradient(self, builder: Builder, node: Node, gradients: Gradients) -> Gradients:
+        (dy,) = gradients
+        assert dy is not None
+        return builder.apply(GatedRmsNormGrad(*self.attributes), dy, *node.inputs)
+
+    def overwritable(self, inputs: Sequence[Type]) -> Sequence[tuple[int, int]]:
+        return [(0, 0), (0, 2)]
+
+
+@dataclass(frozen=True)
+class GatedRmsNormGrad(Norm):
+    """(dy, x, w, z) -> (dx, dw, dz)."""
+
+    def infer(self, inputs: Sequence[Type]) -> Sequence[Type]:
+        dy, x, w, z = inputs
+        self.check(x, w, dy, z)
+        return x, w.widened(), z
+
+    def reference(self, inputs: Sequence[np.ndarray]) -> Sequence[np.ndarray]:
+        dy, x, w, z = inputs
+        sigmoid = _sigmoid(z)
+        silu = z * sigmoid
+        dz = dy * self.normalise(x, w) * (sigmoid + silu * (1 - sigmoid))
+        return *self.differentiate(dy * silu, x, w), dz
+
+    def overwritable(self, inputs: Sequence[Type]) -> Sequence[tuple[int, int]]:
+        return [(0, 0), (0, 1), (2, 3)]
+
+
+def _sigmoid(z: np.ndarray) -> np.ndarray:
+    with np.errstate(over="ignore"):  # an infinite exponential gives the right limit
+        return 1 / (1 + np.exp(-z))

@@ -1,0 +1,187 @@
+"""What happens to a rank's shards: casting for the gather, the gradient norm, clipping and AdamW."""
+
+from __future__ import annotations
+
+import math
+from collections.abc import Sequence
+from dataclasses import dataclass
+from typing import NamedTuple
+
+import numpy as np
+
+from trainer_compiler.ir import Operator, Type, require
+from trainer_compiler.ops.loss import SETTINGS_TYPE
+from trainer_runtime.program import OUTCOME, SETTINGS
+from trainer_runtime.tensor import DType
+
+RANK_TYPE = Type("i32", (1,))
+# What torch's clip_grad_norm_ adds to the norm before it divides.
+CLIP_EPSILON = 1e-6
+# References take this many elements at a time, so that their temporaries stay in the processor's cache.
+BLOCK = 1 << 15
+
+
+class Coefficients(NamedTuple):
+    """What Commit tells AdamW. All zero for an update that is not applied."""
+
+    applied: float
+    gradient_scale: float
+    one_minus_beta1: float
+    beta2: float
+    one_minus_beta2: float
+    second_moment_correction: float  # multiplies the moment's square root
+    epsilon: float
+    step_size: float
+    decay_factor: float
+
+
+COEFFICIENTS_TYPE = Type("f32", (len(Coefficients._fields),))
+
+
+@dataclass(frozen=True)
+class CastShard(Operator):
+    """(master [n], rank) -> [n * ranks]. It writes this rank's slot only: an all-gather fills the others."""
+
+    dtype: DType
+    ranks: int
+
+    def infer(self, inputs: Sequence[Type]) -> Sequence[Type]:
+        master, rank = inputs
+        require(_is_wide_vector(master) and rank == RANK_TYPE, "takes a shard and the rank")
+        return (Type(self.dtype, (master.size * self.ranks,)),)
+
+    def reference(self, inputs: Sequence[np.ndarray]) -> Sequence[np.ndarray]:
+        master, (rank,) = inputs
+        if self.ranks == 1:
+            return (master,)
+        slots = np.full((self.ranks, master.size), np.nan, master.dtype)
+        slots[rank] = master
+        return (slots.reshape(-1),)
+
+
+@dataclass(frozen=True)
+class Sum(Operator):
+    """(x[, total [1]]) -> total + the sum of x or of its squares, added up in f64."""
+
+    squares: bool
+
+    def infer(self, inputs: Sequence[Type]) -> Sequence[Type]:
+        x, *total = inputs
+        result = Type(x.dtype, (1,))
+        require(_is_wide_vector(x) and total in ([], [result]), "takes a wide vector and its total so far")
+        return (result,)
+
+    def reference(self, inputs: Sequence[np.ndarray]) -> Sequence[np.ndarray]:
+        x, *total = inputs
+        result = float(total[0][0]) if total else 0.0
+        with np.errstate(over="ignore", invalid="ignore"):  # Commit deals with a sum that is not finite
+            for start in range(0, x.size, BLOCK):
+                block = x[start : start + BLOCK].astype(np.float64)
+                result += block @ block if self.squares else block.sum()
+            return (np.array([result], x.dtype),)
+
+    def updates(self, inputs: Sequence[Type]) -> Sequence[tuple[int, int]]:
+        return [(0, 1)] if len(inputs) == 2 else []
+
+
+@dataclass(frozen=True)
+class Clear(Operator):
+    """(x) -> zeros, in x's place."""
+
+    def infer(self, inputs: Sequence[Type]) -> Sequence[Type]:
+        (x,) = inputs
+        return (x,)
+
+    def reference(self, inputs: Sequence[np.ndarray]) -> Sequence[np.ndarray]:
+        return (np.zeros(inputs[0].shape, inputs[0].dtype),)
+
+    def updates(self, inputs: Sequence[Type]) -> Sequence[tuple[int, int]]:
+        return [(0, 0)]
+
+
+@dataclass(frozen=True)
+class Commit(Operator):
+    """(totals [2], settings) -> (outcome, coefficients): whether and how the update is applied.
+
+    The totals are the update's token losses and its squared gradients, each summed over all ranks.
+    """
+
+    def infer(self, inputs: Sequence[Type]) -> Sequence[Type]:
+        require(list(inputs) == [Type("f32", (2,)), SETTINGS_TYPE], "takes two totals and the settings")
+        return Type("f32", (len(OUTCOME),)), COEFFICIENTS_TYPE
+
+    def reference(self, inputs: Sequence[np.ndarray]) -> Sequence[np.ndarray]:
+        losses, squares = inputs[0].tolist()
+        settings = dict(zip(SETTINGS, inputs[1].tolist(), strict=True))
+        has_targets = settings["num_targets"] > 0
+        loss, norm = losses / settings["num_targets"] if has_targets else 0.0, math.sqrt(squares)
+        applied = has_targets and math.isfinite(loss) and math.isfinite(norm)
+        coefficients = _coefficients(settings, norm) if applied else np.zeros(COEFFICIENTS_TYPE.shape)
+        return np.array([loss, norm, applied], np.float32), np.array(coefficients, np.float32)
+
+
+@dataclass(frozen=True)
+class AdamW(Operator):
+    """(master, first moment, second moment, gradient, coefficients, rank) -> the first three, updated.
+
+    The first `decayed` elements of the whole group, over all ranks, take weight decay.
+    """
+
+    decayed: int
+
+    def infer(self, inputs: Sequence[Type]) -> Sequence[Type]:
+        *shards, coefficients, rank = inputs
+        require(shards == [shards[0]] * 4 and _is_wide_vector(shards[0]), "takes four shards of one type")
+        require((coefficients, rank) == (COEFFICIENTS_TYPE, RANK_TYPE), "takes coefficients and the rank")
+        return shards[:3]
+
+    def reference(self, inputs: Sequence[np.ndarray]) -> Sequence[np.ndarray]:
+        *state, gradient, values, (rank,) = inputs
+        coefficients = Coefficients(*values.tolist())
+        if not coefficients.applied:
+            return state
+        updated = [np.empty_like(array) for array in state]
+        for start in range(0, gradient.size, BLOCK):
+            block = slice(start, start + BLOCK)
+            for new, old in zip(updated, state, strict=True):
+                new[block] = old[block]
+            master, first, second = (array[block] for array in updated)
+            master[: max(0, self.decayed - int(rank) * gradient.size - start)] *= coefficients.decay_factor
+            _adam_step(master, first, second, gradient[block], coefficients)
+        return updated
+
+    def updates(self, inputs: Sequence[Type]) -> Sequence[tuple[int, int]]:
+        return [(0, 0), (1, 1), (2, 2)]
+
+
+def _is_wide_vector(x: Type) -> bool:
+    return len(x.shape) == 1 and x == x.widened()
+
+
+def _coefficients(settings: dict[str, float], norm: float) -> Coefficients:
+    beta1, beta2, step = settings["adam_beta1"], settings["adam_beta2"], settings["step"]
+    limit = settings["max_grad_norm"]
+    return Coefficients(
+        applied=1.0,
+        gradient_scale=min(1.0, limit / (norm + CLIP_EPSILON)) if limit > 0 else 1.0,
+        one_minus_beta1=1 - beta1,
+        beta2=beta2,
+        one_minus_beta2=1 - beta2,
+        second_moment_correction=1 / math.sqrt(1 - beta2**step),
+        epsilon=settings["adam_epsilon"],
+        step_size=settings["learning_rate"] / (1 - beta1**step),
+        decay_factor=1 - settings["learning_rate"] * settings["weight_decay"],
+    )
+
+
+def _adam_step(
+    master: np.ndarray, first: np.ndarray, second: np.ndarray, gradient: np.ndarray, c: Coefficients
+) -> None:
+    clipped = gradient * c.gradient_scale
+    first += (clipped - first) * c.one_minus_beta1
+    second *= c.beta2
+    second += clipped * clipped * c.one_minus_beta2
+    denominator = np.sqrt(second) * c.second_moment_correction + c.epsilon
+    if c.epsilon == 0:
+        denominator[denominator == 0] = np.inf  # padding, which must stay zero
+    master -= first / denominator * c.step_size
