@@ -1,0 +1,123 @@
+"""The documents of some files, tokenized and cut to fit a row."""
+
+from __future__ import annotations
+
+import hashlib
+import os
+from collections.abc import Sequence
+from dataclasses import dataclass, replace
+from pathlib import Path
+
+import numpy as np
+
+from trainer_runtime.data import layout
+from trainer_runtime.data.documents import DocumentReader
+from trainer_runtime.data.files import DataFile, find_files
+from trainer_runtime.data.options import DataOptions
+from trainer_runtime.data.rows import Packing
+from trainer_runtime.data.token_cache import NO_LABELS, Entry, Tally, cached_entry, count_targets, digest
+from trainer_runtime.errors import UserError
+
+
+@dataclass(frozen=True, eq=False)
+class Corpus:
+    files: tuple[DataFile, ...]
+    entry: Entry
+    index: np.ndarray  # of token_cache.INDEX, in file order; no document is longer than `seq_len`
+    seq_len: int
+    tallies: tuple[Tally, ...]
+
+    @property
+    def fingerprint(self) -> str:
+        """Equal for corpora that give equal rows, whatever their files are called and however saved."""
+        spans = (np.ascontiguousarray(self.index[name]) for name in ("start", "label_start", "length"))
+        contents = [self.entry.checksums["tokens"], self.entry.checksums["labels"]]
+        return digest([self.seq_len, contents, [hashlib.sha256(span).hexdigest() for span in spans]])
+
+    def pack(self, shuffle: bool) -> Packing:
+        return Packing(self, shuffle)
+
+    def split(self, fraction: float) -> tuple[Corpus, Corpus]:
+        """The corpus to train on, and `fraction` of the documents held out: the same ones for any seed."""
+        if not 0 < fraction < 1:
+            raise UserError(f"The held-out fraction is {fraction}. Give one between 0 and 1, such as 0.05.")
+        candidates = np.flatnonzero(self.index["targets"])
+        if len(candidates) < 2:
+            raise UserError("One document is too few to hold any out. Add data, or give --eval-data.")
+        count = min(max(round(fraction * len(candidates)), 1), len(candidates) - 1)
+        held_out = np.zeros(len(self.index), bool)
+        held_out[candidates[layout.permutation(len(candidates), "held out")[:count]]] = True
+        return replace(self, index=self.index[~held_out]), replace(
+            self, index=self.index[held_out], tallies=()
+        )
+
+    def origin(self, file: int, line: int) -> str:
+        return self.files[file].place(line)
+
+    def remarks(self) -> list[str]:
+        return [
+            f"{tally.count:,} {'dropped: ' if tally.dropped else ''}{tally.cause} "
+            f"({'first ' if tally.count > 1 else ''}at {self.origin(tally.file, tally.line)})"
+            for tally in self.tallies
+        ]
+
+
+def load_corpus(
+    data: Sequence[str | os.PathLike[str]],
+    tokenizer_folder: Path | None,
+    *,
+    seq_len: int,
+    vocab_size: int,
+    options: DataOptions | None = None,
+) -> Corpus:
+    """Reads files, folders and globs. Without a tokenizer folder, text becomes its UTF-8 bytes."""
+    options = options or DataOptions()
+    files = find_files(data)
+    reader = DocumentReader(files, tokenizer_folder, vocab_size, options)
+    entry = cached_entry(reader.cache_key(), reader.read)
+    index, tallies = _fit_chats(entry, seq_len, truncate=options.overlong == "truncate")
+    corpus = Corpus(files, entry, _split_texts(index, seq_len), seq_len, (*entry.tallies, *tallies))
+    if not corpus.index["targets"].any():
+        causes = "; ".join(corpus.remarks()) or "no document has a token to predict"
+        raise UserError(
+            f"Nothing is left to train on in {', '.join(map(str, data))}: {causes}. "
+            "`trainer-compiler data` shows how files are read."
+        )
+    return corpus
+
+
+def _fit_chats(entry: Entry, seq_len: int, truncate: bool) -> tuple[np.ndarray, list[Tally]]:
+    """Drops or truncates the over-long documents that have labels: a later piece would lack its prompt."""
+    index = np.array(entry.index)
+    overlong = (index["length"] > seq_len) & (index["label_start"] != NO_LABELS)
+    if not overlong.any():
+        return index, []
+
+    def tally(cause: str, dropped: bool, chosen: np.ndarray) -> list[Tally]:
+        first = index[chosen.argmax()]
+        count = int(chosen.sum())
+        return [Tally(cause, dropped, count, int(first["file"]), int(first["line"]))] if count else []
+
+    if not truncate:
+        remedy = f"--seq-len {index['length'][overlong].max()} would keep all; or use --overlong truncate"
+        return index[~overlong], tally(f"longer than a row of {seq_len:,} tokens; {remedy}", True, overlong)
+    index["length"][overlong] = seq_len
+    index["targets"][overlong] = [count_targets(entry.read(document)[1]) for document in index[overlong]]
+    emptied = overlong & (index["targets"] == 0)
+    return index[~emptied], [
+        *tally(f"the prompt alone fills a row of {seq_len:,} tokens; raise --seq-len", True, emptied),
+        *tally(f"truncated to {seq_len:,} tokens", False, overlong & ~emptied),
+    ]
+
+
+def _split_texts(index: np.ndarray, seq_len: int) -> np.ndarray:
+    counts = -(-index["length"] // seq_len)
+    if (counts == 1).all():
+        return index
+    pieces = np.repeat(index, counts)
+    offsets = (np.arange(len(pieces)) - np.repeat(np.cumsum(counts) - counts, counts)) * seq_len
+    pieces["start"] += offsets
+    pieces["length"] = np.minimum(pieces["length"] - offsets, seq_len)
+    is_text = pieces["label_start"] == NO_LABELS
+    pieces["targets"][is_text] = pieces["length"][is_text] - 1
+    return pieces

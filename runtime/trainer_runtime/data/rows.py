@@ -1,0 +1,113 @@
+"""A corpus packed into rows, the order of those rows in an epoch, and the arrays of one row."""
+
+from __future__ import annotations
+
+from dataclasses import dataclass
+from typing import TYPE_CHECKING
+
+import numpy as np
+
+from trainer_runtime.data import layout
+from trainer_runtime.data.token_cache import NO_LABELS
+from trainer_runtime.program import NO_TARGET
+
+if TYPE_CHECKING:
+    from trainer_runtime.data.corpus import Corpus
+
+
+@dataclass(frozen=True)
+class Row:
+    """The contents of `Ports.tokens`, `targets` and `documents` for one micro-step."""
+
+    tokens: np.ndarray
+    targets: np.ndarray
+    documents: np.ndarray
+    num_tokens: int  # without padding
+    num_targets: int
+    origins: tuple[str, ...]  # of each document, such as "chats.jsonl:12"
+
+
+def empty_row(seq_len: int) -> Row:
+    """Only padding: documents of one token each, without targets."""
+    positions = np.arange(seq_len, dtype=np.int32)
+    targets = np.full(seq_len, NO_TARGET, np.int32)
+    return Row(np.zeros(seq_len, np.int32), targets, np.stack([positions, positions + 1]), 0, 0, ())
+
+
+@dataclass(frozen=True)
+class Counts:
+    documents: int  # each piece of a split text is one
+    rows: int
+    tokens: int
+    targets: int
+    drops: dict[str, int]  # by cause
+
+
+class Packing:
+    """The rows of a corpus. Their number is the same in every epoch and for every seed."""
+
+    def __init__(self, corpus: Corpus, shuffle: bool) -> None:
+        self.corpus = corpus
+        self.shuffle = shuffle
+        lengths = corpus.index["length"]
+        order = layout.permutation(len(lengths), "layout") if shuffle else np.arange(len(lengths))
+        members, self._bounds = layout.pack(lengths[order], corpus.seq_len)
+        self._members = order[members]
+        self.counts = Counts(
+            documents=len(lengths),
+            rows=len(self._bounds) - 1,
+            tokens=int(lengths.sum()),
+            targets=int(corpus.index["targets"].sum()),
+            drops={tally.cause: tally.count for tally in corpus.tallies if tally.dropped},
+        )
+
+    def epoch(self, seed: int = 0, epoch: int = 0) -> Epoch:
+        if not self.shuffle:
+            return Epoch(self.corpus, self._members, self._bounds, np.arange(self.counts.rows))
+        exchanged = layout.exchange_equals(self.corpus.index["length"], "documents", seed, epoch)
+        order = layout.permutation(self.counts.rows, "rows", seed, epoch)
+        return Epoch(self.corpus, exchanged[self._members], self._bounds, order)
+
+    def describe(self) -> str:
+        """The counts on one line, then a line for each cause of a drop or a warning."""
+        counts, seq_len = self.counts, self.corpus.seq_len
+        totals = (
+            f"{counts.documents:,} documents in {counts.rows:,} rows of {seq_len:,} "
+            f"({counts.tokens / (counts.rows * seq_len):.1%} full): {counts.tokens:,} tokens, "
+            f"{counts.targets:,} targets, {sum(counts.drops.values()):,} dropped"
+        )
+        return "\n  ".join([totals, *self.corpus.remarks()])
+
+
+class Epoch:
+    """Rows by position. `num_tokens` and `num_targets` hold every row's counts, without building any."""
+
+    def __init__(self, corpus: Corpus, members: np.ndarray, bounds: np.ndarray, order: np.ndarray) -> None:
+        self._corpus, self._members, self._bounds, self._order = corpus, members, bounds, order
+        self.num_tokens: np.ndarray = np.add.reduceat(corpus.index["length"][members], bounds[:-1])[order]
+        self.num_targets: np.ndarray = np.add.reduceat(corpus.index["targets"][members], bounds[:-1])[order]
+
+    def __len__(self) -> int:
+        return len(self._order)
+
+    def row(self, position: int) -> Row:
+        """Past the last row come empty ones, which fill an epoch's last update."""
+        corpus = self._corpus
+        row = empty_row(corpus.seq_len)
+        if position >= len(self):
+            return row
+        number = self._order[position]
+        documents = corpus.index[self._members[self._bounds[number] : self._bounds[number + 1]]]
+        tokens, labels = corpus.entry.tokens, corpus.entry.labels
+        end = 0
+        for source, label_source, length in documents[["start", "label_start", "length"]].tolist():
+            start, end = end, end + length
+            row.tokens[start:end] = tokens[source : source + length]
+            if label_source == NO_LABELS:
+                row.targets[start : end - 1] = row.tokens[start + 1 : end]
+            else:
+                row.targets[start : end - 1] = labels[label_source + 1 : label_source + length]
+            row.documents[0, start:end] = start
+            row.documents[1, start:end] = end
+        origins = tuple(corpus.origin(file, line) for file, line in documents[["file", "line"]].tolist())
+        return Row(row.tokens, row.targets, row.documents, end, int(self.num_targets[position]), origins)
