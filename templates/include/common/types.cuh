@@ -18,6 +18,8 @@ struct Matrix {
   int64_t pitch;
 
   TC_DEVICE T* row(int64_t index) const { return data + index * pitch; }
+  // The part from (top, left) on.
+  TC_DEVICE Matrix at(int64_t top, int64_t left) const { return {row(top) + left, pitch}; }
   TC_DEVICE operator Matrix<const T>() const { return {data, pitch}; }
 };
 
