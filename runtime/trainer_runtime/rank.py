@@ -8,7 +8,7 @@ from typing import Any, Protocol
 import numpy as np
 
 from trainer_runtime.program import Entry, Program
-from trainer_runtime.tensor import Tensor
+from trainer_runtime.tensor import NUMPY_DTYPES, Tensor
 
 # Runs an operator's NumPy reference: (name, attributes, inputs) -> outputs. Only the CPU device needs it.
 References = Callable[[str, dict[str, Any], Sequence[np.ndarray]], Sequence[np.ndarray]]
@@ -34,3 +34,13 @@ class Rank(Protocol):
 
     def heartbeat(self) -> None:
         """Says that long host work, such as loading or saving, is moving and has not stalled."""
+
+    def stop_signal(self) -> int | None:
+        """The signal that asked for a graceful stop, if one has. Ranks hear of it at different times."""
+
+
+def check_values(tensor: Tensor, values: np.ndarray) -> np.ndarray:
+    """`values` in the tensor's shape. A write copies bytes, so it never converts or broadcasts."""
+    if values.dtype != NUMPY_DTYPES[tensor.dtype] or values.size != tensor.size:
+        raise ValueError(f"cannot write {values.dtype}{values.shape} to {tensor.dtype}{tensor.shape}")
+    return values.reshape(tensor.shape)

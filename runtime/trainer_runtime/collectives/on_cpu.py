@@ -1,0 +1,59 @@
+"""Collectives on the CPU device."""
+
+from __future__ import annotations
+
+from collections.abc import Sequence
+from typing import Protocol
+
+import numpy as np
+
+from trainer_runtime.collectives.peers import Peers
+from trainer_runtime.program import Collective
+
+
+class CpuTransport(Protocol):
+    def carry_out(self, collective: Collective, source: np.ndarray, destination: np.ndarray) -> None: ...
+
+
+class AmongPeers:
+    def __init__(self, peers: Peers) -> None:
+        self._peers = peers
+
+    def carry_out(self, collective: Collective, source: np.ndarray, destination: np.ndarray) -> None:
+        index, size = self._peers.index, self._peers.size
+        given = source.reshape(size, -1)[index] if collective.kind == "all_gather" else source
+        payloads = self._peers.gather(describe(collective), given.tobytes())
+        parts = [np.frombuffer(payload, source.dtype) for payload in payloads]
+        if collective.kind == "all_gather":
+            np.concatenate(parts, out=destination)
+        elif collective.kind == "reduce_scatter":
+            destination[:] = _sum_in_order([part.reshape(size, -1)[index] for part in parts])
+        else:
+            destination[:] = _sum_in_order(parts)
+
+
+class Alone:
+    """Stands in for the other ranks of a rehearsal, as `on_gpu.Alone` does."""
+
+    def __init__(self, ranks: int) -> None:
+        self._ranks = ranks
+
+    def carry_out(self, collective: Collective, source: np.ndarray, destination: np.ndarray) -> None:
+        if collective.kind == "all_gather":
+            slots = destination.reshape(self._ranks, -1)
+            slots[1:] = slots[0]
+        elif collective.kind == "reduce_scatter":
+            destination[:] = _sum_in_order(list(source.reshape(self._ranks, -1)))
+        else:
+            destination[:] = source
+
+
+def describe(collective: Collective) -> str:
+    return f"{collective.kind} {collective.label} ({collective.source.dtype}[{collective.source.size}])"
+
+
+def _sum_in_order(parts: Sequence[np.ndarray]) -> np.ndarray:
+    total = parts[0].astype(np.float32 if parts[0].dtype.name == "bfloat16" else parts[0].dtype)
+    for part in parts[1:]:
+        total += part
+    return total

@@ -1,0 +1,115 @@
+"""Reads this process's place in a job from the variables that torchrun, mpirun or srun set."""
+
+from __future__ import annotations
+
+import os
+import re
+from collections.abc import Mapping
+from dataclasses import dataclass
+
+from trainer_runtime.errors import UserError
+
+DEFAULT_PORT = 29500
+LOOPBACK = "127.0.0.1"
+
+
+@dataclass(frozen=True)
+class _Launcher:
+    name: str
+    rank: str
+    size: str
+    local_rank: str
+    local_size: str
+    job: str  # the same in all of a job's processes
+
+
+# Innermost first: torchrun and mpirun are often started inside a Slurm job, whose variables they inherit.
+_LAUNCHERS = (
+    _Launcher("torchrun", "RANK", "WORLD_SIZE", "LOCAL_RANK", "LOCAL_WORLD_SIZE", "TORCHELASTIC_RUN_ID"),
+    _Launcher(
+        "mpirun",
+        "OMPI_COMM_WORLD_RANK",
+        "OMPI_COMM_WORLD_SIZE",
+        "OMPI_COMM_WORLD_LOCAL_RANK",
+        "OMPI_COMM_WORLD_LOCAL_SIZE",
+        "PMIX_NAMESPACE",
+    ),
+    _Launcher("mpirun", "PMI_RANK", "PMI_SIZE", "MPI_LOCALRANKID", "MPI_LOCALNRANKS", "SLURM_JOB_ID"),
+    # Not SLURM_NTASKS, which a batch script has too, although it is one process.
+    _Launcher(
+        "srun",
+        "SLURM_PROCID",
+        "SLURM_STEP_NUM_TASKS",
+        "SLURM_LOCALID",
+        "SLURM_STEP_TASKS_PER_NODE",
+        "SLURM_JOB_ID",
+    ),
+)
+
+
+@dataclass(frozen=True)
+class Place:
+    launcher: str
+    rank: int
+    size: int
+    local_rank: int
+    address: tuple[str, int]  # where rank 0 listens
+    job: str
+
+
+def find_place(environment: Mapping[str, str] = os.environ) -> Place | None:
+    """None unless a launcher started this process as one of several."""
+    for launcher in _LAUNCHERS:
+        if all(name in environment for name in (launcher.rank, launcher.size, launcher.local_rank)):
+            rank, size, local_rank = (
+                _number(environment, name) for name in (launcher.rank, launcher.size, launcher.local_rank)
+            )
+            if rank >= size:
+                raise UserError(
+                    f"{launcher.rank} is {rank} but {launcher.size} is {size}. Correct them, or unset both."
+                )
+            if size == 1:
+                return None
+            address = _host(environment, launcher, size), _port(environment)
+            return Place(launcher.name, rank, size, local_rank, address, environment.get(launcher.job, ""))
+    return None
+
+
+def speaks() -> bool:
+    """Whether this process should print. Under a launcher, every rank's process runs the whole command."""
+    place = find_place()
+    return place is None or place.rank == 0
+
+
+def _host(environment: Mapping[str, str], launcher: _Launcher, size: int) -> str:
+    if environment.get("MASTER_ADDR"):
+        return environment["MASTER_ADDR"]
+    if environment.get(launcher.local_size) == str(size):
+        return LOOPBACK
+    if launcher.name == "srun" and environment.get("SLURM_STEP_NODELIST"):
+        return _first_node(environment["SLURM_STEP_NODELIST"])
+    raise UserError(
+        f"{launcher.name} started this job on several nodes, and they cannot tell where rank 0 is. "
+        "Set MASTER_ADDR to its node's name in every process."
+    )
+
+
+def _port(environment: Mapping[str, str]) -> int:
+    """The port after MASTER_PORT, on which torchrun itself listens."""
+    if "MASTER_PORT" not in environment:
+        return DEFAULT_PORT + 1
+    port = _number(environment, "MASTER_PORT")
+    if not 0 < port < 65535:
+        raise UserError(f"MASTER_PORT is {port}. Set it to a number from 1 to 65534.")
+    return port + 1
+
+
+def _first_node(nodes: str) -> str:
+    """`rack[2-3]-gpu[07,09-12],spare` starts with `rack2-gpu07`."""
+    return re.sub(r"\[(\d+)[^\]]*\]", r"\1", nodes).split(",")[0]
+
+
+def _number(environment: Mapping[str, str], name: str) -> int:
+    if not re.fullmatch("[0-9]+", environment[name]):
+        raise UserError(f"{name} is {environment[name]!r}. Set it to a whole number, or unset it.")
+    return int(environment[name])

@@ -1,0 +1,57 @@
+"""The choices of how to host ranks, and their flags."""
+
+from __future__ import annotations
+
+import functools
+from collections.abc import Callable
+from dataclasses import dataclass, fields
+from typing import Any
+
+import click
+
+DEFAULT_TIMEOUT_SECONDS = 600.0
+
+
+@dataclass(frozen=True)
+class Hosting:
+    threads: bool | None = None  # None: processes for several GPUs, otherwise threads
+    share_gpu: bool = False
+    timeout: float = DEFAULT_TIMEOUT_SECONDS
+    debug_seed: int | None = None
+
+
+_OPTIONS = (
+    click.option(
+        "--threads/--processes",
+        default=None,
+        help="Host each rank in a thread, or in a supervised process. By default GPUs get processes.",
+    ),
+    click.option("--share-gpu", is_flag=True, help="Put every rank on the first GPU, for testing."),
+    click.option(
+        "--timeout",
+        type=click.FloatRange(min=1),
+        default=DEFAULT_TIMEOUT_SECONDS,
+        show_default=True,
+        metavar="SECONDS",
+        help="End the run when a rank has kept the others waiting for this long.",
+    ),
+    click.option(
+        "--debug-seed",
+        type=int,
+        metavar="N",
+        help="On the CPU: poison dead memory, and run the streams in orders drawn from this seed.",
+    ),
+)
+
+
+def hosting_options(command: Callable[..., Any]) -> Callable[..., Any]:
+    """Adds the flags to a click command, which receives them as one keyword argument, `hosting`."""
+
+    @functools.wraps(command)
+    def with_hosting(*arguments: Any, **options: Any) -> Any:
+        hosting = Hosting(**{field.name: options.pop(field.name) for field in fields(Hosting)})
+        return command(*arguments, hosting=hosting, **options)
+
+    for option in reversed(_OPTIONS):
+        option(with_hosting)
+    return with_hosting

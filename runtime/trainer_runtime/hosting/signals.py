@@ -1,0 +1,40 @@
+"""Turns SIGTERM and Ctrl-C into a request to stop, which the training loop answers by saving."""
+
+from __future__ import annotations
+
+import signal
+import threading
+import time
+from collections.abc import Iterator
+from contextlib import contextmanager
+from types import FrameType
+
+STOP_SIGNALS = (signal.SIGINT, signal.SIGTERM)
+# A launcher passes on a Ctrl-C that the terminal has already sent, so one key press may arrive twice.
+ECHO_SECONDS = 1.0
+
+
+class StopRequest:
+    """The handler only takes note, as it may interrupt code that holds a lock; the host polls `signal`."""
+
+    def __init__(self) -> None:
+        self.signal: int | None = None
+        self._asked_at = 0.0
+
+    def handle(self, number: int, frame: FrameType | None) -> None:
+        if self.signal is None:
+            self.signal, self._asked_at = number, time.monotonic()
+        elif number == signal.SIGINT and time.monotonic() - self._asked_at > ECHO_SECONDS:
+            raise KeyboardInterrupt  # pressed again: the user does not want to wait for the save
+
+
+@contextmanager
+def catching_stop_signals(enabled: bool) -> Iterator[StopRequest]:
+    request = StopRequest()
+    catch = enabled and threading.current_thread() is threading.main_thread()
+    previous = {number: signal.signal(number, request.handle) for number in STOP_SIGNALS if catch}
+    try:
+        yield request
+    finally:
+        for number, handler in previous.items():
+            signal.signal(number, handler)
