@@ -1,8 +1,11 @@
-"""How much of the host's memory is free. Linux hands out more than it has and then kills the process."""
+"""The host's memory: how much is free, and which of it is close to a card."""
 
 from __future__ import annotations
 
+import os
 import re
+from collections.abc import Iterator
+from contextlib import contextmanager
 from pathlib import Path
 
 from trainer_runtime.errors import UserError
@@ -20,6 +23,7 @@ def free_host_bytes(root: Path = Path("/")) -> int | None:
 
 
 def require_host_memory(needed: int, who: str, remedy: str = "build a smaller job") -> None:
+    """Asked beforehand, because Linux hands out more than it has and then kills the process."""
     free = free_host_bytes()
     if free is not None and needed > free:
         raise UserError(
@@ -28,9 +32,25 @@ def require_host_memory(needed: int, who: str, remedy: str = "build a smaller jo
         )
 
 
-def _figure(path: Path, pattern: str) -> int:
+@contextmanager
+def near_device(pci_address: str) -> Iterator[None]:
+    """Moves this thread to the device's own socket, where Linux then places the pages that it touches."""
+    allowed = os.sched_getaffinity(0)
+    mask = _read(Path("/sys/bus/pci/devices", pci_address.lower(), "local_cpus")).replace(",", "")
+    os.sched_setaffinity(0, {cpu for cpu in allowed if int(mask or "0", 16) >> cpu & 1} or allowed)
     try:
-        found = re.search(pattern, path.read_text(encoding="ascii"))
-    except OSError:
-        return 0
+        yield
+    finally:
+        os.sched_setaffinity(0, allowed)
+
+
+def _figure(path: Path, pattern: str) -> int:
+    found = re.search(pattern, _read(path))
     return int(found[1]) if found else 0
+
+
+def _read(path: Path) -> str:
+    try:
+        return path.read_text(encoding="ascii").strip()
+    except OSError:
+        return ""

@@ -1,0 +1,64 @@
+"""Checked Driver API calls."""
+
+from __future__ import annotations
+
+from collections.abc import Callable
+from typing import Any
+
+from cuda.bindings import driver as cu
+
+from trainer_runtime.errors import UserError
+
+Stream = cu.CUstream
+Event = cu.CUevent
+# Queues work whose arguments were all prepared at start-up.
+Step = Callable[[Stream], object]
+
+CUDA_VERSION = 13000  # as the driver writes 13.0
+_DRIVER_REMEDY = "Install NVIDIA driver 580 or later, or build with `--gpus cpu`."
+
+
+class CudaError(UserError):
+    def __init__(self, function: Callable[..., Any], status: cu.CUresult) -> None:
+        meaning = (cu.cuGetErrorString(status)[1] or b"unknown error").decode()
+        super().__init__(f"The GPU reported {status.name} ({meaning}) at {function.__name__}.")
+        self.status = status
+
+
+def call(function: Callable[..., Any], *arguments: Any) -> Any:
+    """What a Driver API function returns after its status: nothing, a value, or a tuple of them."""
+    status, *results = function(*arguments)
+    if status:
+        raise CudaError(function, status)
+    return results[0] if len(results) == 1 else tuple(results)
+
+
+def count_gpus() -> int:
+    """Starts the driver, or says why it cannot be used."""
+    try:
+        version = call(cu.cuDriverGetVersion)
+    except (RuntimeError, OSError, CudaError) as error:
+        raise UserError(f"No NVIDIA driver was found on this machine. {_DRIVER_REMEDY}") from error
+    if version < CUDA_VERSION:
+        raise UserError(
+            f"The NVIDIA driver supports CUDA {version // 1000}.{version % 1000 // 10}, and the kernels need "
+            f"CUDA {CUDA_VERSION // 1000}. {_DRIVER_REMEDY}"
+        )
+    try:
+        call(cu.cuInit, 0)
+    except CudaError as error:
+        if error.status == cu.CUresult.CUDA_ERROR_NO_DEVICE:
+            return 0
+        raise UserError(f"The NVIDIA driver did not start. {error} See what `nvidia-smi` says.") from error
+    return call(cu.cuDeviceGetCount)
+
+
+def has_happened(event: Event) -> bool:
+    (status,) = cu.cuEventQuery(event)
+    if status and status != cu.CUresult.CUDA_ERROR_NOT_READY:
+        raise CudaError(cu.cuEventQuery, status)
+    return not status
+
+
+def seconds_between(start: Event, stop: Event) -> float:
+    return call(cu.cuEventElapsedTime, start, stop) / 1000

@@ -1,0 +1,206 @@
+"""One card, and everything that is allocated on it."""
+
+from __future__ import annotations
+
+import ctypes
+import re
+import struct
+from collections.abc import Callable, Sequence
+from contextlib import ExitStack
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+
+from trainer_runtime.devices.cuda.driver import (
+    CudaError,
+    Event,
+    Step,
+    Stream,
+    call,
+    count_gpus,
+    cu,
+    seconds_between,
+)
+from trainer_runtime.devices.host_memory import near_device, require_host_memory
+from trainer_runtime.errors import UserError
+from trainer_runtime.program import Job, Kernel
+
+_Attribute = cu.CUdevice_attribute
+_ELF_HEADER = struct.Struct("<32xQQ6xHHHH2x")  # where its two tables lie, and their sizes
+
+
+class Gpu(ExitStack):
+    """Makes the card's primary context current in this thread. Closing it frees what it gave out."""
+
+    def __init__(self, ordinal: int = 0) -> None:
+        super().__init__()
+        require_gpus(ordinal + 1)
+        self.ordinal = ordinal
+        self.allocated_bytes = 0
+        self._device = call(cu.cuDeviceGet, ordinal)
+        self.name = _text(call(cu.cuDeviceGetName, 256, self._device))
+        self.capability = (
+            self._attribute(_Attribute.CU_DEVICE_ATTRIBUTE_COMPUTE_CAPABILITY_MAJOR),
+            self._attribute(_Attribute.CU_DEVICE_ATTRIBUTE_COMPUTE_CAPABILITY_MINOR),
+        )
+        self.multiprocessors = self._attribute(_Attribute.CU_DEVICE_ATTRIBUTE_MULTIPROCESSOR_COUNT)
+        self.shared_bytes = self._attribute(_Attribute.CU_DEVICE_ATTRIBUTE_MAX_SHARED_MEMORY_PER_BLOCK_OPTIN)
+        self.total_bytes: int = call(cu.cuDeviceTotalMem, self._device)
+        context = call(cu.cuDevicePrimaryCtxRetain, self._device)
+        # Releases go unchecked: after a fault they all fail, and the fault is what matters.
+        self.callback(cu.cuDevicePrimaryCtxRelease, self._device)
+        call(cu.cuCtxSetCurrent, context)
+
+    def require_fit(self, job: Job, device_bytes: int) -> None:
+        """Any card will do that runs the job's CUBINs and has the memory."""
+        major, minor, exact = re.findall(r"sm_(\d+)(\d)(a?)", job.architecture)[0]
+        built_for = int(major), int(minor)
+        newer = not exact and self.capability[0] == built_for[0] and self.capability > built_for
+        if self.capability != built_for and not newer:
+            raise UserError(
+                f"This package was built for {job.card} ({job.architecture}) and GPU {self.ordinal} is an "
+                f"{self.name} (sm_{self.capability[0]}{self.capability[1]}). Build it with `--gpus auto`."
+            )
+        self._require_memory(device_bytes)
+
+    def allocate(self, size: int) -> int:
+        self._require_memory(size)
+        address = self._own(call(cu.cuMemAlloc, max(size, 1)), cu.cuMemFree)
+        self.allocated_bytes += size
+        return int(address)
+
+    def allocate_pinned(self, size: int) -> np.ndarray:
+        """Page-locked bytes, whose host address is valid on the card too."""
+        remedy = "build with a smaller --host-memory"
+        require_host_memory(size, f"GPU {self.ordinal}", remedy)
+        try:
+            with near_device(_text(call(cu.cuDeviceGetPCIBusId, 32, self._device))):
+                address = self._own(call(cu.cuMemHostAlloc, max(size, 1), 0), cu.cuMemFreeHost)
+        except CudaError as error:
+            raise UserError(
+                f"Cannot pin {size / 1e9:.1f} GB of host memory. {error} Free some, or {remedy}."
+            ) from error
+        return np.frombuffer((ctypes.c_uint8 * size).from_address(int(address)), np.uint8)
+
+    def new_stream(self, urgent: bool = False) -> Stream:
+        """An urgent stream's blocks take the next free multiprocessor, ahead of other streams'."""
+        least, greatest = call(cu.cuCtxGetStreamPriorityRange)
+        flags = cu.CUstream_flags.CU_STREAM_NON_BLOCKING
+        stream = call(cu.cuStreamCreateWithPriority, flags, greatest if urgent else least)
+        return self._own(stream, cu.cuStreamDestroy)
+
+    def new_event(self, timed: bool = False) -> Event:
+        flags = cu.CUevent_flags.CU_EVENT_DEFAULT if timed else cu.CUevent_flags.CU_EVENT_DISABLE_TIMING
+        return self._own(call(cu.cuEventCreate, flags), cu.cuEventDestroy)
+
+    def load_kernel(self, kernel: Kernel, cubin: Path) -> cu.CUfunction:
+        if kernel.shared_bytes > self.shared_bytes:
+            raise UserError(
+                f"{kernel.name} needs {kernel.shared_bytes} bytes of shared memory and an {self.name} has "
+                f"{self.shared_bytes}. Build the package with `--gpus auto`."
+            )
+        try:
+            image = cubin.read_bytes()
+            require_whole_cubin(image)
+            module = self._own(call(cu.cuModuleLoadData, image), cu.cuModuleUnload)
+            function = call(cu.cuModuleGetFunction, module, kernel.name.encode())
+        except (OSError, ValueError, CudaError) as error:
+            raise UserError(
+                f"Cannot load {cubin} ({error}). Build the package again, without --plan-only."
+            ) from error
+        limit = cu.CUfunction_attribute.CU_FUNC_ATTRIBUTE_MAX_DYNAMIC_SHARED_SIZE_BYTES
+        call(cu.cuFuncSetAttribute, function, limit, kernel.shared_bytes)
+        return function
+
+    def capture(self, step: Step, stream: Stream) -> Step:
+        """Records what `step` queues as a CUDA graph, and gives the step that replays it."""
+        call(cu.cuStreamBeginCapture, stream, cu.CUstreamCaptureMode.CU_STREAM_CAPTURE_MODE_THREAD_LOCAL)
+        try:
+            step(stream)
+        except BaseException:
+            cu.cuStreamEndCapture(stream)
+            raise
+        graph = call(cu.cuStreamEndCapture, stream)
+        flags = cu.CUgraphInstantiate_flags.CUDA_GRAPH_INSTANTIATE_FLAG_USE_NODE_PRIORITY
+        executable = self._own(call(cu.cuGraphInstantiate, graph, flags), cu.cuGraphExecDestroy)
+        call(cu.cuGraphDestroy, graph)
+        call(cu.cuGraphUpload, executable, stream)
+        return lambda stream: call(cu.cuGraphLaunch, executable, stream)
+
+    def upload(self, address: int, values: np.ndarray) -> None:
+        """Like `download` and `run`, this waits for the whole card: it is for checks, not for training."""
+        values = np.ascontiguousarray(values)
+        self.synchronize()
+        call(cu.cuMemcpyHtoD, address, values.ctypes.data, values.nbytes)
+        self.synchronize()
+
+    def download(self, address: int, size: int) -> np.ndarray:
+        values = np.empty(size, np.uint8)
+        self.synchronize()
+        call(cu.cuMemcpyDtoH, values.ctypes.data, address, size)
+        return values
+
+    def run(self, steps: Sequence[Step], repeats: int = 1) -> list[float]:
+        """Runs the steps `repeats` times, back to back, and gives the seconds of each time."""
+        with ExitStack() as temporary:
+            stream = call(cu.cuStreamCreate, 0)
+            temporary.callback(cu.cuStreamDestroy, stream)
+            marks = [call(cu.cuEventCreate, 0) for _ in range(repeats + 1)]
+            for mark in marks:
+                temporary.callback(cu.cuEventDestroy, mark)
+            call(cu.cuEventRecord, marks[0], stream)
+            for mark in marks[1:]:
+                for step in steps:
+                    step(stream)
+                call(cu.cuEventRecord, mark, stream)
+            call(cu.cuStreamSynchronize, stream)
+            return list(map(seconds_between, marks, marks[1:]))
+
+    def synchronize(self) -> None:
+        call(cu.cuCtxSynchronize)
+
+    def free_bytes(self) -> int:
+        return call(cu.cuMemGetInfo)[0]
+
+    def _require_memory(self, size: int) -> None:
+        if size > (free := self.free_bytes()):
+            others = "Stop what else is using it (see `nvidia-smi`), or build"
+            remedy = others if size < self.total_bytes else "Build"
+            raise UserError(
+                f"{size / 1e9:.1f} GB is needed on GPU {self.ordinal} ({self.name}), and {free / 1e9:.1f} of "
+                f"its {self.total_bytes / 1e9:.1f} GB is free. {remedy} with a smaller --memory-budget."
+            )
+
+    def _attribute(self, attribute: _Attribute) -> int:
+        return call(cu.cuDeviceGetAttribute, attribute, self._device)
+
+    def _own(self, handle: Any, release: Callable[[Any], object]) -> Any:
+        self.callback(release, handle)
+        return handle
+
+
+def require_gpus(needed: int) -> None:
+    found = count_gpus()
+    if found == 0:
+        raise UserError("No GPU is visible. Check CUDA_VISIBLE_DEVICES, or build with `--gpus cpu`.")
+    if found < needed:
+        raise UserError(
+            f"This job needs {needed} GPUs on this machine and {found} can be seen. Check "
+            "CUDA_VISIBLE_DEVICES, build with `--gpus auto`, or start it on more nodes with a launcher."
+        )
+
+
+def require_whole_cubin(image: bytes) -> None:
+    """The driver is not told an image's length, and would read past the end of a truncated one."""
+    if not image.startswith(b"\x7fELF") or len(image) < _ELF_HEADER.size:
+        raise ValueError("it is not a CUBIN")
+    segments, sections, segment_bytes, segment_count, section_bytes, section_count = _ELF_HEADER.unpack_from(
+        image
+    )
+    if len(image) < max(segments + segment_bytes * segment_count, sections + section_bytes * section_count):
+        raise ValueError("it is truncated")
+
+
+def _text(buffer: bytes) -> str:
+    return buffer.partition(b"\0")[0].decode()
