@@ -33,9 +33,12 @@ struct Words {
 #pragma unroll
     for (int i = 0; i < Count; i += width) {
       if constexpr (width == 4) {
-        static_cast<uint4*>(destination)[i / 4] = make_uint4(at[i], at[i + 1], at[i + 2], at[i + 3]);
+        // As one integer: at some addresses nvcc 13.0 splits the store of a uint4 into four.
+        const uint4 v = make_uint4(at[i], at[i + 1], at[i + 2], at[i + 3]);
+        static_cast<__uint128_t*>(destination)[i / 4] = __builtin_bit_cast(__uint128_t, v);
       } else if constexpr (width == 2) {
-        static_cast<uint2*>(destination)[i / 2] = make_uint2(at[i], at[i + 1]);
+        static_cast<uint64_t*>(destination)[i / 2] =
+            __builtin_bit_cast(uint64_t, make_uint2(at[i], at[i + 1]));
       } else {
         static_cast<uint32_t*>(destination)[i] = at[i];
       }
