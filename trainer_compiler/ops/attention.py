@@ -95,6 +95,8 @@ class AttentionGrad(Operator):
     """(q, k, v, documents, out, logsumexp, dout) -> (dq, dk, dv)."""
 
     head_dim: int
+    # What the kernels' scratch buffers may take, if they can run in so little. Results do not depend on it.
+    workspace_bytes: int = 2_500_000_000
 
     def infer(self, inputs: Sequence[Type]) -> Sequence[Type]:
         out, logsumexp = Attention(self.head_dim).infer(inputs[:4])

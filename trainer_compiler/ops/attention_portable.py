@@ -1,0 +1,120 @@
+"""Attention by mma.sync, for sm_80 and later."""
+
+from __future__ import annotations
+
+from collections.abc import Sequence
+
+from trainer_compiler.ir import Type
+from trainer_compiler.ops.attention import Attention, AttentionGrad, Sizes
+from trainer_compiler.ops.attention_chunks import (
+    HALF,
+    SCORE_TILE_BYTES,
+    TILE,
+    Arguments,
+    ChunkedAttentionGrad,
+    Heads,
+)
+from trainer_compiler.ops.implementation import (
+    Call,
+    Implementation,
+    Kernel,
+    KernelCall,
+    Target,
+    Tensors,
+    ceil_div,
+    implements,
+)
+from trainer_runtime.tensor import ITEM_BYTES
+
+LARGEST_HEAD = 256  # 16 rows of its sums take half of a warp's registers
+BACKWARD_THREADS = 256
+PRODUCT_STAGES = 3
+
+
+def _obstacle(q: Type, head_dim: int, shared_bytes: int, target: Target) -> str | None:
+    if q.dtype != "bf16":
+        return "it takes bf16"
+    if head_dim % 16 or head_dim > LARGEST_HEAD:
+        return f"its head sizes are multiples of 16, up to {LARGEST_HEAD}"
+    if shared_bytes > target.shared_bytes:
+        return f"it needs {shared_bytes} bytes of shared memory at head size {head_dim}"
+    return None
+
+
+@implements(Attention)
+class PortableAttention(Implementation[Attention]):
+    tier = "portable"
+    proven = False
+    warps, step_keys = 4, 64
+
+    @property
+    def tile_queries(self) -> int:
+        """Two blocks of 16 rows to a warp, where registers allow, halve its reads of keys and values."""
+        return self.warps * (32 if self.operator.head_dim <= 128 else 16)
+
+    @property
+    def shared_bytes(self) -> int:
+        return (self.tile_queries + 2 * self.step_keys) * self.operator.head_dim * ITEM_BYTES["bf16"]
+
+    def obstacle(self) -> str | None:
+        return _obstacle(self.inputs[0], self.operator.head_dim, self.shared_bytes, self.target)
+
+    def calls(self, inputs: Tensors, outputs: Tensors, workspace: Tensors) -> Sequence[Call]:
+        sizes = Sizes.of(self.inputs, self.operator.head_dim)
+        config = {
+            "head_dim": sizes.head_dim,
+            "scale": sizes.scale,
+            "tile_queries": self.tile_queries,
+            "step_keys": self.step_keys,
+        }
+        header = "portable/attention_forward.cuh"
+        kernel = Kernel(header, "attention::portable::forward", config, 32 * self.warps, self.shared_bytes)
+        grid = sizes.group, ceil_div(sizes.tokens, self.tile_queries), sizes.key_heads
+        tensors = dict(
+            zip(("q", "k", "v", "documents", "out", "logsumexp"), (*inputs, *outputs), strict=True)
+        )
+        return [kernel.launch(grid, **tensors, tokens=sizes.tokens)]
+
+
+@implements(AttentionGrad)
+class PortableAttentionGrad(ChunkedAttentionGrad):
+    tier = "portable"
+    proven = False
+
+    @property
+    def part_queries(self) -> int:
+        return HALF if self._scores_bytes(HALF) <= self.target.shared_bytes else HALF // 2
+
+    def _scores_bytes(self, queries: int) -> int:
+        tiles = 2 * (TILE + queries) * self.sizes.head_dim * ITEM_BYTES["bf16"]
+        return tiles + 2 * queries * ITEM_BYTES["f32"]
+
+    def obstacle(self) -> str | None:
+        shared_bytes = self._scores_bytes(self.part_queries)
+        return _obstacle(self.inputs[0], self.sizes.head_dim, shared_bytes, self.target)
+
+    def scores(self, grid: int, heads: Heads, chunk: Arguments) -> KernelCall:
+        kernel = Kernel(
+            "portable/attention_scores.cuh",
+            "attention::portable::scores_backward",
+            self.config | {"part_queries": self.part_queries},
+            BACKWARD_THREADS,
+            self._scores_bytes(self.part_queries),
+            min_blocks=2 if self.sizes.head_dim <= 64 else 1,
+        )
+        tensors = heads.select("q", "k", "v", "dout", "statistics", "dv", "dv_carry")
+        return kernel.launch(grid, **tensors, **chunk)
+
+    def products(self, grid: int, heads: Heads, chunk: Arguments) -> KernelCall:
+        head_dim = self.sizes.head_dim
+        # The squarer a warp's part of the result, the less it reads from shared memory.
+        column_warps = 4 if head_dim == LARGEST_HEAD else 2 if head_dim % 32 == 0 else 1
+        kernel = Kernel(
+            "portable/attention_products.cuh",
+            "attention::portable::products_backward",
+            self.config | {"stages": PRODUCT_STAGES, "column_warps": column_warps},
+            BACKWARD_THREADS,
+            PRODUCT_STAGES * (HALF * head_dim * ITEM_BYTES["bf16"] + 2 * SCORE_TILE_BYTES),
+            min_blocks=2 if head_dim <= 128 else 1,
+        )
+        return kernel.launch(grid, **heads.select("q", "k", "dq", "dk", "dk_carry"), **chunk)
