@@ -8,6 +8,19 @@ from dataclasses import dataclass
 import numpy as np
 
 from trainer_compiler.ir import Builder, Gradients, Node, Operator, Type, require, wide
+from trainer_compiler.ops.implementation import (
+    Call,
+    Implementation,
+    Kernel,
+    Tensors,
+    ceil_div,
+    implements,
+    round_up,
+)
+from trainer_compiler.ops.runs import VECTOR_SIZE, WARP_SIZE, vector_obstacle
+from trainer_runtime.program import Zero
+
+HEADER = "portable/embedding.cuh"
 
 
 @dataclass(frozen=True)
@@ -54,3 +67,49 @@ class EmbeddingGrad(Operator):
 
     def updates(self, inputs: Sequence[Type]) -> Sequence[tuple[int, int]]:
         return [(0, 2)] if len(inputs) == 3 else []
+
+
+def _threads(width: int) -> int:
+    return min(128, round_up(width // VECTOR_SIZE, WARP_SIZE))
+
+
+@implements(Embedding)
+class PortableEmbedding(Implementation[Embedding]):
+    tier = "portable"
+
+    def obstacle(self) -> str | None:
+        return vector_obstacle(self.inputs[0], self.inputs[0].shape[1])
+
+    def calls(self, inputs: Tensors, outputs: Tensors, workspace: Tensors) -> Sequence[Call]:
+        (table, tokens), width = inputs, inputs[0].shape[1]
+        kernel = Kernel(HEADER, "embedding", {"width": width}, _threads(width))
+        return [kernel.launch(tokens.size, table=table, tokens=tokens, out=outputs[0])]
+
+
+@implements(EmbeddingGrad)
+class PortableEmbeddingGrad(Implementation[EmbeddingGrad]):
+    tier = "portable"
+    chunk = 64  # places of the sorted order that a block may add up ahead
+
+    def obstacle(self) -> str | None:
+        return vector_obstacle(self.inputs[0], self.inputs[0].shape[1])
+
+    def workspace(self) -> Sequence[Type]:
+        count, width = self.inputs[0].shape
+        return Type("i32", (2, count)), Type("f32", (ceil_div(count, self.chunk), width))
+
+    def calls(self, inputs: Tensors, outputs: Tensors, workspace: Tensors) -> Sequence[Call]:
+        (dy, tokens, *addend), (dtable,), (order, chunk_sums) = inputs, outputs, workspace
+        count, width = dy.shape
+        threads, config = _threads(width), {"width": width, "chunk": self.chunk}
+        strips = ceil_div(width, threads * VECTOR_SIZE)
+        sort = Kernel(HEADER, "sort_tokens", {}, threads=128)
+        sum_chunks = Kernel(HEADER, "sum_token_chunks", config, threads)
+        sum_spans = Kernel(HEADER, "embedding_grad", {**config, "accumulate": bool(addend)}, threads)
+        shared = {"dy": dy, "sorted": order, "chunk_sums": chunk_sums}
+
+        calls: list[Call] = [] if addend else [Zero(dtable)]
+        calls.append(sort.launch(ceil_div(count, sort.threads), tokens=tokens, sorted=order, count=count))
+        if count >= self.chunk:
+            calls.append(sum_chunks.launch((count // self.chunk, strips), **shared))
+        return [*calls, sum_spans.launch((count, strips), **shared, dtable=dtable, count=count)]

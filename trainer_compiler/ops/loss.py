@@ -8,8 +8,21 @@ from dataclasses import dataclass
 import numpy as np
 
 from trainer_compiler.ir import Builder, Gradients, Node, Operator, Type, require, wide
+from trainer_compiler.ops.implementation import (
+    Call,
+    Implementation,
+    Kernel,
+    Tensors,
+    ceil_div,
+    implements,
+    round_up,
+)
+from trainer_compiler.ops.runs import VECTOR_SIZE, WARP_SIZE
 from trainer_runtime.program import SETTINGS
+from trainer_runtime.tensor import ITEM_BYTES
 
+HEADER = "portable/loss.cuh"
+REDUCTION_BYTES = 1024  # static shared memory, rounded up to the alignment of the dynamic part
 SETTINGS_TYPE = Type("f64", (len(SETTINGS),))
 
 
@@ -95,3 +108,47 @@ def _cross_entropy(dlosses: np.ndarray | None, logits: np.ndarray, targets: np.n
             np.multiply(exponentials, dlosses[row] / total, out=dlogits[row])
             dlogits[row, targets[row]] -= dlosses[row]
     return [losses, dlogits]
+
+
+@implements(CrossEntropy, CrossEntropyGrad, CrossEntropyWithGrad)
+class PortableCrossEntropy(Implementation[Operator]):
+    """All three share out a row among threads in the same way, which gives their losses the same bits."""
+
+    tier = "portable"
+    max_threads = 1024
+    depth = 4  # vectors that a thread has in flight
+    kept_bytes = 192 << 10  # of a row, in shared memory; the loads in flight need the rest as L1 cache
+    hints = 2
+
+    def obstacle(self) -> str | None:
+        dtype = self.inputs[-2].dtype
+        return None if dtype == "bf16" else f"takes bf16, not {dtype}"
+
+    def calls(self, inputs: Tensors, outputs: Tensors, workspace: Tensors) -> Sequence[Call]:
+        tokens, vocab_size = inputs[-2].shape
+        step_size = self.depth * VECTOR_SIZE
+        # Shorter rows take smaller blocks, so that one block's loads overlap another's stores.
+        threads = min(self.max_threads, round_up(ceil_div(vocab_size, 6 * step_size), WARP_SIZE))
+        step_bytes = threads * step_size * ITEM_BYTES["bf16"]
+        room = min(self.kept_bytes, self.target.shared_bytes - REDUCTION_BYTES)
+        kept_steps = min(ceil_div(vocab_size, threads * step_size), room // step_bytes)
+        kernel = Kernel(
+            HEADER,
+            self.operator.name,
+            {"vocab_size": vocab_size, "depth": self.depth, "hints": self.hints},
+            threads,
+            shared_bytes=0 if isinstance(self.operator, CrossEntropy) else kept_steps * step_bytes,
+        )
+        tensors = dict(zip(("dlosses", "logits", "targets")[-len(inputs) :], inputs, strict=True))
+        tensors.update({"losses" if len(output.shape) == 1 else "dlogits": output for output in outputs})
+        return [kernel.launch(tokens, **tensors)]
+
+
+@implements(LossWeights)
+class PortableLossWeights(Implementation[LossWeights]):
+    tier = "portable"
+
+    def calls(self, inputs: Tensors, outputs: Tensors, workspace: Tensors) -> Sequence[Call]:
+        kernel, tokens = Kernel(HEADER, "loss_weights", {}, threads=256), self.operator.tokens
+        blocks = ceil_div(tokens, kernel.threads)
+        return [kernel.launch(blocks, settings=inputs[0], weights=outputs[0], tokens=tokens)]

@@ -4,10 +4,17 @@ from __future__ import annotations
 
 from collections.abc import Sequence
 from dataclasses import dataclass
+from typing import ClassVar
 
 import numpy as np
 
 from trainer_compiler.ir import Builder, Gradients, Node, Operator, Type, require
+from trainer_compiler.ops.implementation import Call, Implementation, Kernel, Tensors, ceil_div, implements
+from trainer_compiler.ops.runs import Runs, Tuning, vector_obstacle
+from trainer_runtime.tensor import Tensor
+
+# Up to this width a warp covers a run with one vector a lane.
+WIDEST_HEAD = 256
 
 
 @dataclass(frozen=True)
@@ -145,3 +152,75 @@ class GatedRmsNormGrad(Norm):
 def _sigmoid(z: np.ndarray) -> np.ndarray:
     with np.errstate(over="ignore"):  # an infinite exponential gives the right limit
         return 1 / (1 + np.exp(-z))
+
+
+class NormKernel(Implementation[Norm]):
+    """One pass over the activations, by the function that has the operator's name."""
+
+    tier = "portable"
+    header: ClassVar[str] = "portable/norm.cuh"
+    # The function's parameters. A gradient writes its blocks' parts of dw to `partial_dw`.
+    input_names: ClassVar[tuple[str, ...]]
+    output_names: ClassVar[tuple[str, ...]]
+    head_tuning: ClassVar[Tuning]
+    row_tuning: ClassVar[Tuning]
+
+    @property
+    def runs(self) -> Runs:
+        width = self.operator.width
+        tuning = self.head_tuning if width <= WIDEST_HEAD else self.row_tuning
+        return Runs(self.inputs[0], width, tuning, self.target)
+
+    def config(self) -> dict[str, int | float]:
+        return {"eps": float(self.operator.eps), "offset": float(self.operator.offset)}
+
+    def obstacle(self) -> str | None:
+        return vector_obstacle(self.inputs[0], self.operator.width)
+
+    def workspace(self) -> Sequence[Type]:
+        if "partial_dw" not in self.output_names:
+            return ()
+        return (Type("f32", (self.runs.blocks, self.operator.width)),)
+
+    def calls(self, inputs: Tensors, outputs: Tensors, workspace: Tensors) -> Sequence[Call]:
+        tensors = dict(zip(self.input_names, inputs, strict=False))
+        tensors.update(zip(self.output_names, outputs, strict=True))
+        afterwards = []
+        if workspace:
+            afterwards.append(_sum_columns(workspace[0], tensors["partial_dw"]))
+            tensors["partial_dw"] = workspace[0]
+        return [self.runs.launch(self.header, self.operator.name, self.config(), **tensors), *afterwards]
+
+
+def _sum_columns(terms: Tensor, sums: Tensor) -> Call:
+    (rows, columns), strip = terms.shape, 16
+    kernel = Kernel(NormKernel.header, "sum_columns", {"strip": strip}, threads=512)
+    return kernel.launch(ceil_div(columns, strip), terms=terms, sums=sums, rows=rows, columns=columns)
+
+
+@implements(RmsNorm)
+class PortableRmsNorm(NormKernel):
+    input_names, output_names = ("x", "w"), ("y",)
+    head_tuning = Tuning(vectors=1, depth=4, resident_threads=1024, waves=8)
+    row_tuning = Tuning(vectors=2, depth=2, resident_threads=1024, waves=8)
+
+
+@implements(RmsNormGrad)
+class PortableRmsNormGrad(NormKernel):
+    input_names, output_names = ("dy", "x", "w", "addend"), ("dx", "partial_dw")
+    head_tuning = Tuning(vectors=1, depth=2, resident_threads=768, waves=4)
+    row_tuning = Tuning(vectors=2, depth=1, resident_threads=640, waves=2)
+
+
+@implements(GatedRmsNorm)
+class PortableGatedRmsNorm(NormKernel):
+    input_names, output_names = ("x", "w", "z"), ("y",)
+    head_tuning = Tuning(vectors=1, depth=2, resident_threads=1024, waves=8)
+    row_tuning = Tuning(vectors=2, depth=1, resident_threads=640, waves=8)
+
+
+@implements(GatedRmsNormGrad)
+class PortableGatedRmsNormGrad(NormKernel):
+    input_names, output_names = ("dy", "x", "w", "z"), ("dx", "partial_dw", "dz")
+    head_tuning = Tuning(vectors=1, depth=1, resident_threads=768, waves=4)
+    row_tuning = Tuning(vectors=1, depth=1, resident_threads=640, waves=2)

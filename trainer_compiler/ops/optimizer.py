@@ -10,10 +10,12 @@ from typing import NamedTuple
 import numpy as np
 
 from trainer_compiler.ir import Operator, Type, require
+from trainer_compiler.ops.implementation import Call, Implementation, Kernel, Tensors, ceil_div, implements
 from trainer_compiler.ops.loss import SETTINGS_TYPE
-from trainer_runtime.program import OUTCOME, SETTINGS
+from trainer_runtime.program import OUTCOME, SETTINGS, Zero
 from trainer_runtime.tensor import DType
 
+HEADER = "portable/optimizer.cuh"
 RANK_TYPE = Type("i32", (1,))
 # What torch's clip_grad_norm_ adds to the norm before it divides.
 CLIP_EPSILON = 1e-6
@@ -185,3 +187,89 @@ def _adam_step(
     if c.epsilon == 0:
         denominator[denominator == 0] = np.inf  # padding, which must stay zero
     master -= first / denominator * c.step_size
+
+
+def _shard_obstacle(shard: Type, elements: int) -> str | None:
+    if shard.dtype != "f32":
+        return f"takes f32, not {shard.dtype}"
+    return f"a shard of {shard.size} is not a multiple of {elements}" if shard.size % elements else None
+
+
+@implements(CastShard)
+class PortableCastShard(Implementation[CastShard]):
+    tier = "portable"
+    elements = 8  # of each thread
+
+    def obstacle(self) -> str | None:
+        return _shard_obstacle(self.inputs[0], self.elements)
+
+    def calls(self, inputs: Tensors, outputs: Tensors, workspace: Tensors) -> Sequence[Call]:
+        master, rank = inputs
+        kernel = Kernel(HEADER, "cast_shard", {"elements": self.elements}, threads=256)
+        blocks = ceil_div(master.size, kernel.threads * self.elements)
+        return [kernel.launch(blocks, master=master, rank=rank, slots=outputs[0], size=master.size)]
+
+
+@implements(Sum)
+class PortableSum(Implementation[Sum]):
+    tier = "portable"
+    threads = 256
+    depth = 16  # loads that a thread has in flight
+    max_blocks = 4096
+
+    @property
+    def blocks(self) -> int:
+        return min(self.max_blocks, ceil_div(self.inputs[0].size, self.threads * self.depth))
+
+    def obstacle(self) -> str | None:
+        return _shard_obstacle(self.inputs[0], 1)
+
+    def workspace(self) -> Sequence[Type]:
+        return (Type("f64", (self.blocks,)),)
+
+    def calls(self, inputs: Tensors, outputs: Tensors, workspace: Tensors) -> Sequence[Call]:
+        (x, *total), (partials,) = inputs, workspace
+        tiles = Kernel(
+            HEADER, "sum_tiles", {"squares": self.operator.squares, "depth": self.depth}, self.threads
+        )
+        finish = Kernel(HEADER, "sum_partials", {"accumulate": bool(total)}, self.threads)
+        return [
+            tiles.launch(self.blocks, x=x, partials=partials, size=x.size),
+            finish.launch(1, partials=partials, total=outputs[0], count=self.blocks),
+        ]
+
+
+@implements(Clear)
+class PortableClear(Implementation[Clear]):
+    tier = "portable"
+
+    def calls(self, inputs: Tensors, outputs: Tensors, workspace: Tensors) -> Sequence[Call]:
+        return [Zero(outputs[0])]
+
+
+@implements(Commit)
+class PortableCommit(Implementation[Commit]):
+    tier = "portable"
+
+    def calls(self, inputs: Tensors, outputs: Tensors, workspace: Tensors) -> Sequence[Call]:
+        (totals, settings), (outcome, coefficients) = inputs, outputs
+        kernel = Kernel(HEADER, "commit", {"clip_epsilon": CLIP_EPSILON}, threads=32)
+        return [
+            kernel.launch(1, totals=totals, settings=settings, outcome=outcome, coefficients=coefficients)
+        ]
+
+
+@implements(AdamW)
+class PortableAdamW(Implementation[AdamW]):
+    tier = "portable"
+    elements = 4  # of each thread
+
+    def obstacle(self) -> str | None:
+        return _shard_obstacle(self.inputs[0], self.elements)
+
+    def calls(self, inputs: Tensors, outputs: Tensors, workspace: Tensors) -> Sequence[Call]:
+        names = "master", "first_moment", "second_moment", "gradient", "coefficients", "rank"
+        kernel, size = Kernel(HEADER, "adamw", {"elements": self.elements}, threads=256), inputs[0].size
+        blocks = ceil_div(size, kernel.threads * self.elements)
+        tensors = dict(zip(names, inputs, strict=True))
+        return [kernel.launch(blocks, **tensors, size=size, decayed=self.operator.decayed)]

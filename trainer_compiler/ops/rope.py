@@ -7,13 +7,17 @@ from dataclasses import dataclass
 
 import numpy as np
 
-from trainer_compiler.ir import Builder, Gradients, Node, Operator, Type, require
-from trainer_compiler.ops.norm import Norm
+from trainer_compiler.ir import Builder, Gradients, Node, Operator, Type, require, wide
+from trainer_compiler.ops.implementation import Call, Implementation, Kernel, Tensors, ceil_div, implements
+from trainer_compiler.ops.norm import WIDEST_HEAD, Norm, NormKernel
+from trainer_compiler.ops.runs import VECTOR_SIZE, Runs, Tuning, vector_obstacle
+
+HEADER = "portable/rope.cuh"
 
 
 @dataclass(frozen=True)
 class RopeTable(Operator):
-    """(documents [2, T]) -> f32 [T, 2 * len(frequencies)]: the cosines, then the sines, of each token's angles.
+    """(documents [2, T]) -> f32 [T, 2 * len(frequencies)]: cosines, then sines, of each token's angles.
 
     An angle is the position in the document times the frequency, rounded to f32 as transformers rounds it.
     """
@@ -105,7 +109,9 @@ class NormRopeGrad(Norm):
 def _check_table(x: Type, table: Type, head_dim: int) -> None:
     require(len(x.shape) == 2 and x.shape[1] % head_dim == 0, f"takes rows of heads of {head_dim}")
     rotated = table.shape[-1]
-    require(table == Type("f32", (x.shape[0], rotated)), "takes an f32 table with a row for each token")
+    require(
+        table == Type(wide(table.dtype), (x.shape[0], rotated)), "takes a wide table, a row for each token"
+    )
     require(rotated % 2 == 0 and rotated <= head_dim, "the table must hold pairs that fit in a head")
 
 
@@ -117,3 +123,68 @@ def _rotate(x: np.ndarray, table: np.ndarray, head_dim: int, *, inverse: bool) -
     heads = x.reshape(len(x), -1, head_dim)
     low, high, rest = np.split(heads, [pairs, 2 * pairs], axis=2)
     return np.concatenate([low * cos - high * sin, high * cos + low * sin, rest], axis=2).reshape(x.shape)
+
+
+def _rotation_obstacle(x: Type, table: Type, head_dim: int) -> str | None:
+    if head_dim > WIDEST_HEAD:
+        return f"heads of {head_dim} are wider than {WIDEST_HEAD}"
+    if table.shape[1] % (2 * VECTOR_SIZE):
+        return f"{table.shape[1]} rotated dimensions are not a multiple of {2 * VECTOR_SIZE}"
+    return vector_obstacle(x, head_dim)
+
+
+@implements(RopeTable)
+class PortableRopeTable(Implementation[RopeTable]):
+    tier = "portable"
+
+    def calls(self, inputs: Tensors, outputs: Tensors, workspace: Tensors) -> Sequence[Call]:
+        frequencies = np.array(self.operator.frequencies, np.float32).tolist()
+        kernel = Kernel(
+            HEADER,
+            "rope_table",
+            {"pairs": len(frequencies)},
+            threads=256,
+            template="rope_table.cu.j2",
+            context={"frequencies": frequencies},
+        )
+        tokens = outputs[0].shape[0]
+        blocks = ceil_div(tokens * len(frequencies), kernel.threads)
+        return [kernel.launch(blocks, documents=inputs[0], table=outputs[0], tokens=tokens)]
+
+
+@implements(Rope)
+class PortableRope(Implementation[Rope]):
+    tier = "portable"
+    tuning = Tuning(vectors=1, depth=4, resident_threads=1024, waves=8)
+
+    def obstacle(self) -> str | None:
+        x, table = self.inputs
+        return _rotation_obstacle(x, table, self.operator.head_dim)
+
+    def calls(self, inputs: Tensors, outputs: Tensors, workspace: Tensors) -> Sequence[Call]:
+        x, table = inputs
+        runs = Runs(self.inputs[0], self.operator.head_dim, self.tuning, self.target)
+        config = {"pairs": table.shape[1] // 2, "inverse": self.operator.inverse}
+        return [runs.launch(HEADER, "rope", config, x=x, table=table, y=outputs[0])]
+
+
+class NormRopeKernel(NormKernel):
+    header = HEADER
+
+    def config(self) -> dict[str, int | float]:
+        return {**super().config(), "pairs": self.inputs[-1].shape[1] // 2}
+
+    def obstacle(self) -> str | None:
+        return _rotation_obstacle(self.inputs[0], self.inputs[-1], self.operator.width)
+
+
+@implements(NormRope)
+class PortableNormRope(NormRopeKernel):
+    input_names, output_names = ("x", "w", "table"), ("y",)
+    head_tuning = Tuning(vectors=1, depth=4, resident_threads=1024, waves=8)
+
+
+@implements(NormRopeGrad)
+class PortableNormRopeGrad(NormRopeKernel):
+    input_names, output_names = ("dy", "x", "w", "table"), ("dx", "partial_dw")
+    head_tuning = Tuning(vectors=1, depth=2, resident_threads=768, waves=4)

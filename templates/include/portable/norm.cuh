@@ -1,0 +1,139 @@
+// Root-mean-square norms, plain and gated. Each kernel reads and writes every activation once.
+#pragma once
+
+#include "portable/runs.cuh"
+
+namespace tc {
+
+// y = x * rsqrt(mean(x^2) + eps) * (offset + w), for one run after another.
+template <class Config>
+struct Norm {
+  PackedShare<Config> weights;
+
+  TC_DEVICE explicit Norm(const bf16* w) { weights.load(w); }
+
+  static TC_DEVICE float scale(const Share<Config>& x) { return rsqrtf(x.mean_product(x) + Config::eps); }
+
+  TC_DEVICE Share<Config> gain() const {
+    return weights.unpacked().map([](float w) { return Config::offset == 0.0f ? w : Config::offset + w; });
+  }
+
+  TC_DEVICE Share<Config> forward(const Share<Config>& x) const { return x * scale(x) * gain(); }
+};
+
+// The norm's gradient. A block adds up dw over its runs, and `sum_columns` then adds up the blocks.
+template <class Config>
+struct NormGradient : Norm<Config> {
+  using Norm<Config>::Norm;
+  Share<Config> dw = {};
+  Share<Config> unit;  // the latest run, scaled to a mean square of 1
+
+  TC_DEVICE Share<Config> backward(const Run<Config>& run, const Share<Config>& dy, const Share<Config>& x) {
+    const float computed = this->scale(x), scale = run.exists ? computed : 0.0f;
+    unit = x * scale;
+    dw = dw + dy * unit;
+    // No change to x alters the length of `unit`, so the part of its gradient that lies along it drops out.
+    const Share<Config> dunit = dy * this->gain();
+    return (dunit + unit * -dunit.mean_product(unit)) * scale;
+  }
+
+  // Writes this block's row of `partial_dw`, [blocks, width].
+  TC_DEVICE void finish(Matrix<float> partial_dw) const {
+    constexpr int teams = Team<Config>::per_block;
+    float* row = partial_dw.row(blockIdx.x);
+    if constexpr (teams == 1) {
+      store_dw(row);
+    } else {
+      __shared__ __align__(kVectorBytes) float of_team[teams][Config::width];
+      store_dw(of_team[Team<Config>::index()]);
+      __syncthreads();
+      for (int column = threadIdx.x; column < Config::width; column += Config::threads) {
+        float sum = 0.0f;
+        for (int team = 0; team < teams; ++team) sum += of_team[team][column];
+        row[column] = sum;
+      }
+    }
+  }
+
+ private:
+  TC_DEVICE void store_dw(float* run) const {
+#pragma unroll
+    for (int v = 0; v < Config::vectors; ++v) {
+      if (Team<Config>::holds(v)) store(run + Team<Config>::column(v), dw.at[v]);
+    }
+  }
+};
+
+template <class Config>
+TC_DEVICE void rms_norm(Matrix<bf16> x, const bf16* w, Matrix<bf16> y, int64_t tokens) {
+  const Norm<Config> norm(w);
+  for_each_run<Config>(tokens, {x}, [&](const Run<Config>& run, const auto& shares) {
+    run.store(y, norm.forward(shares[0]));
+  });
+}
+
+template <class Config>
+TC_DEVICE void rms_norm_grad(Matrix<bf16> dy, Matrix<bf16> x, const bf16* w, Matrix<bf16> dx,
+                             Matrix<float> partial_dw, int64_t tokens) {
+  NormGradient<Config> norm(w);
+  for_each_run<Config>(tokens, {dy, x}, [&](const Run<Config>& run, const auto& shares) {
+    const auto& [dy, x] = shares;
+    run.store(dx, norm.backward(run, dy, x));
+  });
+  norm.finish(partial_dw);
+}
+
+template <class Config>
+TC_DEVICE void rms_norm_grad(Matrix<bf16> dy, Matrix<bf16> x, const bf16* w, Matrix<bf16> addend,
+                             Matrix<bf16> dx, Matrix<float> partial_dw, int64_t tokens) {
+  NormGradient<Config> norm(w);
+  for_each_run<Config>(tokens, {dy, x, addend}, [&](const Run<Config>& run, const auto& shares) {
+    const auto& [dy, x, addend] = shares;
+    run.store(dx, norm.backward(run, dy, x) + addend);
+  });
+  norm.finish(partial_dw);
+}
+
+template <class Config>
+TC_DEVICE void gated_rms_norm(Matrix<bf16> x, const bf16* w, Matrix<bf16> z, Matrix<bf16> y, int64_t tokens) {
+  const Norm<Config> norm(w);
+  for_each_run<Config>(tokens, {x, z}, [&](const Run<Config>& run, const auto& shares) {
+    const auto& [x, z] = shares;
+    run.store(y, norm.forward(x) * z.map(silu));
+  });
+}
+
+template <class Config>
+TC_DEVICE void gated_rms_norm_grad(Matrix<bf16> dy, Matrix<bf16> x, const bf16* w, Matrix<bf16> z,
+                                   Matrix<bf16> dx, Matrix<float> partial_dw, Matrix<bf16> dz,
+                                   int64_t tokens) {
+  NormGradient<Config> norm(w);
+  for_each_run<Config>(tokens, {dy, x, z}, [&](const Run<Config>& run, const auto& shares) {
+    const auto& [dy, x, z] = shares;
+    const Share<Config> dy_for_z = dy * z.map(silu_derivative);
+    run.store(dx, norm.backward(run, dy * z.map(silu), x));
+    run.store(dz, dy_for_z * norm.unit * norm.gain());
+  });
+  norm.finish(partial_dw);
+}
+
+// sums[column] = the sum of that column of `terms`, [rows, columns]. A block takes `strip` columns.
+template <class Config>
+TC_DEVICE void sum_columns(Matrix<float> terms, float* sums, int64_t rows, int64_t columns) {
+  constexpr int strip = Config::strip, groups = Config::threads / strip;
+  __shared__ float of_group[groups][strip];
+  const int group = threadIdx.x / strip, place = threadIdx.x % strip, column = blockIdx.x * strip + place;
+  float sum = 0.0f;
+  if (column < columns) {
+#pragma unroll 8
+    for (int row = group; row < rows; row += groups) sum += terms.row(row)[column];
+  }
+  of_group[group][place] = sum;
+  __syncthreads();
+  if (group == 0 && column < columns) {
+    for (int other = 1; other < groups; ++other) sum += of_group[other][place];
+    sums[column] = sum;
+  }
+}
+
+}  // namespace tc

@@ -1,0 +1,123 @@
+// What happens to a rank's shards: casting for the gather, the gradient norm, clipping and AdamW.
+#pragma once
+
+#include "common/reduce.cuh"
+#include "common/vector.cuh"
+#include "portable/settings.cuh"
+
+namespace tc {
+
+// OUTCOME in the runtime's program.py, and Coefficients in the compiler's ops/optimizer.py.
+struct Outcome {
+  float loss, grad_norm, applied;
+};
+
+struct Coefficients {
+  float applied, gradient_scale, one_minus_beta1, beta2, one_minus_beta2, second_moment_correction, epsilon,
+      step_size, decay_factor;
+};
+
+// The first of this thread's `Config::elements` consecutive elements. A shard's size is a multiple of that.
+template <class Config>
+TC_DEVICE int64_t first_element() {
+  return (int64_t{blockIdx.x} * Config::threads + threadIdx.x) * Config::elements;
+}
+
+template <class Config, class T>
+TC_DEVICE void cast_shard(const float* master, const int32_t* rank, T* slots, int64_t size) {
+  const int64_t first = first_element<Config>();
+  if (first >= size) return;
+  float values[Config::elements];
+  load(values, master + first);
+  store(slots + *rank * size + first, values);
+}
+
+// partials[block] = the sum over every `gridDim.x`-th tile. Loads are of single floats, so `x` may start
+// anywhere, and the order of the sum does not depend on where.
+template <class Config>
+TC_DEVICE void sum_tiles(const float* x, double* partials, int64_t size) {
+  constexpr int depth = Config::depth, tile = Config::threads * depth;
+  double sum = 0.0;
+  for (int64_t start = int64_t{blockIdx.x} * tile; start < size; start += int64_t{gridDim.x} * tile) {
+    const float* mine = x + start + threadIdx.x;
+    const int remaining = static_cast<int>(size - start < tile ? size - start : tile) - threadIdx.x;
+    float values[depth];
+#pragma unroll
+    for (int i = 0; i < depth; ++i) values[i] = i * Config::threads < remaining ? mine[i * Config::threads] : 0.0f;
+    float few = 0.0f;
+#pragma unroll
+    for (float value : values) few += Config::squares ? value * value : value;
+    sum += few;
+  }
+  sum = block_sum<Config::threads>(sum);
+  if (threadIdx.x == 0) partials[blockIdx.x] = sum;
+}
+
+// One block.
+template <class Config>
+TC_DEVICE void sum_partials(const double* partials, float* total, int64_t count) {
+  double sum = 0.0;
+  for (int i = threadIdx.x; i < count; i += Config::threads) sum += partials[i];
+  sum = block_sum<Config::threads>(sum);
+  if (threadIdx.x == 0) *total = Config::accumulate ? *total + sum : sum;
+}
+
+TC_DEVICE Coefficients adam_coefficients(const Settings& settings, double norm, double clip_epsilon) {
+  const double beta1 = settings.adam_beta1, beta2 = settings.adam_beta2, limit = settings.max_grad_norm;
+  Coefficients c;
+  c.applied = 1.0f;
+  c.gradient_scale = limit > 0.0 ? fmin(1.0, limit / (norm + clip_epsilon)) : 1.0;
+  c.one_minus_beta1 = 1.0 - beta1;
+  c.beta2 = beta2;
+  c.one_minus_beta2 = 1.0 - beta2;
+  c.second_moment_correction = 1.0 / sqrt(1.0 - pow(beta2, settings.step));
+  c.epsilon = settings.adam_epsilon;
+  c.step_size = settings.learning_rate / (1.0 - pow(beta1, settings.step));
+  c.decay_factor = 1.0 - settings.learning_rate * settings.weight_decay;
+  return c;
+}
+
+// One thread. The totals are the update's token losses and its squared gradients.
+template <class Config>
+TC_DEVICE void commit(const float* totals, const double* values, float* outcome, float* coefficients) {
+  if (threadIdx.x != 0) return;
+  const Settings settings = *reinterpret_cast<const Settings*>(values);
+  const bool has_targets = settings.num_targets > 0.0;
+  const float loss = has_targets ? totals[0] / settings.num_targets : 0.0;
+  const double norm = sqrt(double{totals[1]});
+  const bool applied = has_targets && fabsf(loss) < kInfinity && norm < kInfinity;  // false for NaN too
+  *reinterpret_cast<Outcome*>(outcome) = {loss, static_cast<float>(norm), applied ? 1.0f : 0.0f};
+  *reinterpret_cast<Coefficients*>(coefficients) =
+      applied ? adam_coefficients(settings, norm, Config::clip_epsilon) : Coefficients{};
+}
+
+// The first `decayed` elements of the whole group, over all ranks, take weight decay.
+template <class Config>
+TC_DEVICE void adamw(float* master, float* first_moment, float* second_moment, const float* gradient,
+                     const float* coefficients, const int32_t* rank, int64_t size, int64_t decayed) {
+  constexpr int count = Config::elements;
+  const Coefficients c = *reinterpret_cast<const Coefficients*>(coefficients);
+  const int64_t first = first_element<Config>(), first_in_group = *rank * size + first;
+  if (first >= size || c.applied == 0.0f) return;
+  float w[count], m[count], v[count], g[count];
+  load(w, master + first);
+  load(m, first_moment + first);
+  load(v, second_moment + first);
+  load(g, gradient + first);
+#pragma unroll
+  for (int i = 0; i < count; ++i) {
+    const float clipped = g[i] * c.gradient_scale;
+    m[i] += (clipped - m[i]) * c.one_minus_beta1;
+    v[i] = v[i] * c.beta2 + clipped * clipped * c.one_minus_beta2;
+    const float denominator = sqrtf(v[i]) * c.second_moment_correction + c.epsilon;
+    // Rounded before the step is taken, as torch rounds it.
+    if (first_in_group + i < decayed) w[i] = __fmul_rn(w[i], c.decay_factor);
+    // With an epsilon of 0, padding would become 0 / 0.
+    if (denominator != 0.0f) w[i] -= m[i] / denominator * c.step_size;
+  }
+  store(master + first, w);
+  store(first_moment + first, m);
+  store(second_moment + first, v);
+}
+
+}  // namespace tc
