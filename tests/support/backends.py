@@ -1,11 +1,14 @@
 """Where a lowered operator runs. Each backend changes an arena, held on the host, as the calls would."""
 
+import os
+from contextlib import ExitStack
 from dataclasses import replace
+from functools import cache
 
 import pytest
 
 from tests.emulator import emulate
-from tests.support.lowering import HOPPER
+from tests.support.lowering import GUARD_BYTES, HOPPER, compile_for, load_kernels, target_of
 from trainer_runtime.program import Copy, Launch, Zero
 
 GPU = pytest.param("gpu", marks=pytest.mark.gpu)
@@ -32,5 +35,52 @@ class Emulator:
                 call.out.view(arena)[...] = product + (call.addend.view(arena) if call.addend else 0)
 
 
+class Card:
+    """Each tensor has an allocation to itself. Under compute-sanitizer it has no guard bytes to hide in."""
+
+    def __init__(self):
+        from trainer_runtime.devices.cuda.gpu import Gpu
+
+        self.gpu = Gpu()
+        self.target = target_of(self.gpu)
+        self.margin = 0 if any(name.startswith("NV_SANITIZER") for name in os.environ) else GUARD_BYTES // 2
+
+    def run(self, lowered, arena):
+        from trainer_runtime.devices.cuda.binding import Binder
+        from trainer_runtime.devices.cuda.driver import call, cu
+
+        spans = [range(t.offset - self.margin, t.end + self.margin) for t in lowered.tensors]
+        addresses = {}
+
+        class ScatteredBinder(Binder):
+            def address(self, tensor):
+                span = next(span for span in spans if tensor.offset in span)
+                return addresses[span] + tensor.offset - span.start
+
+        with ExitStack() as allocations:
+            for span in spans:
+                addresses[span] = int(call(cu.cuMemAlloc, len(span)))
+                allocations.callback(cu.cuMemFree, addresses[span])
+                self.gpu.upload(addresses[span], arena[span.start : span.stop])
+            binder = ScatteredBinder(self.gpu, {})
+            load_kernels(binder, lowered, self.target)
+            self.gpu.run([binder.bind(each) for each in lowered.calls])
+            for span in spans:
+                arena[span.start : span.stop] = self.gpu.download(addresses[span], len(span))
+
+
+class CompilerOnly:
+    """Stands in for the card under `pytest --precompile`, and leaves the outputs unwritten."""
+
+    target = HOPPER
+
+    def run(self, lowered, arena):
+        compile_for(lowered, self.target)
+
+
+BACKENDS = {"emulator": Emulator, "gpu": Card}
+
+
+@cache
 def open_backend(name):
-    return {"emulator": Emulator}[name]()
+    return BACKENDS[name]()

@@ -2,8 +2,10 @@
 
 from dataclasses import dataclass
 
+from trainer_compiler.emit.nvcc import compile_sources
 from trainer_compiler.emit.sources import Sources
 from trainer_compiler.ops.implementation import CANDIDATES, KernelCall, Target, round_up
+from trainer_runtime.program import Kernel
 from trainer_runtime.tensor import ITEM_BYTES, Tensor
 
 HOPPER = Target("sm_90a", multiprocessors=132, shared_bytes=227 << 10)
@@ -64,3 +66,19 @@ def lower(implementation, padded=False, aliases=()):
     return Lowered(
         inputs, outputs, workspace, lowered, sources, round_up(end + GUARD_BYTES, BUFFER_ALIGNMENT)
     )
+
+
+def target_of(gpu):
+    major, minor = gpu.capability
+    return Target(f"sm_{major}{minor}{'a' * (major >= 9)}", gpu.multiprocessors, gpu.shared_bytes)
+
+
+def compile_for(lowered, target):
+    sources = lowered.sources.all()
+    return compile_sources(sources, target.architecture) if sources else []
+
+
+def load_kernels(binder, lowered, target):
+    for cubin in compile_for(lowered, target):
+        kernel = cubin.source.kernel
+        binder.load(Kernel(cubin.source.name, kernel.threads, kernel.shared_bytes), cubin.path)

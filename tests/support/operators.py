@@ -3,7 +3,7 @@
 import numpy as np
 
 from tests.emulator import aligned_bytes
-from tests.support.backends import on_both_backends, on_the_gpu, open_backend
+from tests.support.backends import CompilerOnly, on_both_backends, on_the_gpu, open_backend
 from tests.support.compare import assert_close
 from tests.support.lowering import candidates, lower
 from trainer_compiler.ir import Builder, Type
@@ -90,6 +90,8 @@ def check_operator(operator, inputs, backend="emulator", tolerance=None, in_plac
     With `in_place`, each aliasing that the operator permits must then give the very same bits.
     """
     outputs = run_operator(operator, inputs, backend, **choices)
+    if isinstance(open_backend(backend), CompilerOnly):
+        return outputs
     expected = operator.reference([_exact(array) for array in inputs])
     tolerances = tolerance if isinstance(tolerance, tuple | list) else [tolerance] * len(outputs)
     for i, (actual, wanted, allowed) in enumerate(zip(outputs, expected, tolerances, strict=True)):

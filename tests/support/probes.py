@@ -1,4 +1,4 @@
-"""Runs the small kernels of tests/kernels/probes/, which exercise the primitives and belong to no operator."""
+"""Runs the small kernels of tests/kernels/probes/, which try the primitives and belong to no operator."""
 
 from types import SimpleNamespace
 

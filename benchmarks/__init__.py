@@ -1,0 +1,1 @@
+"""Measurements on a GPU. They share the tests' harness, so they run from a checkout."""

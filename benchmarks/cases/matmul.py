@@ -1,0 +1,25 @@
+"""Every large product of a layer and of the head, in its three directions."""
+
+from collections.abc import Iterator
+
+from benchmarks.cases import Case, Random
+from trainer_compiler.ops.matmul import Matmul
+
+HIDDEN, MLP, VOCABULARY, HEAD_TOKENS = 5120, 17408, 248320, 4096
+WEIGHTS = {
+    "gate_up": (2 * MLP, HIDDEN),
+    "down": (HIDDEN, MLP),
+    "delta_in": (16480, HIDDEN),
+    "attention_in": (14336, HIDDEN),
+    "mixer_out": (HIDDEN, 6144),
+    "head": (VOCABULARY, HIDDEN),
+}
+
+
+def cases(tokens: int) -> Iterator[Case]:
+    for name, (outputs, inputs) in WEIGHTS.items():
+        rows = min(tokens, HEAD_TOKENS) if name == "head" else tokens
+        x, weight, dy = Random((rows, inputs)), Random((outputs, inputs), scale=0.02), Random((rows, outputs))
+        yield Case(f"matmul/{name}/forward", Matmul(), [x, weight])
+        yield Case(f"matmul/{name}/input_grad", Matmul(False, False), [dy, weight])
+        yield Case(f"matmul/{name}/weight_grad", Matmul(True, False, widen=True), [dy, x])
