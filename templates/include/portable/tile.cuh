@@ -57,11 +57,19 @@ TC_DEVICE Operand<16, 16> left_block(TileView<Tile, Transposed> a, int i, int k)
   return block;
 }
 
-// The transpose of block (k, j) of a right operand.
+// Block (k, j) of a right operand: two registers for its left 8 columns, then two for its right. mma needs
+// each two side by side, so any other order of ldmatrix's results would cost a move for each.
 template <class Right>
-TC_DEVICE Operand<16, 16> right_block(Right b, int k, int j) {
-  if constexpr (requires { b.operand; }) return left_block(b.operand, j, k);
-  else return left_block(b.transposed(), j, k);
+TC_DEVICE void load_right_block(uint32_t (&pairs)[4], const Right& b, int k, int j) {
+  const uint32_t (&held)[4] = b.operand.at[j][k];
+  pairs[0] = held[0], pairs[1] = held[2], pairs[2] = held[1], pairs[3] = held[3];
+}
+
+template <class Tile, bool Transposed>
+TC_DEVICE void load_right_block(uint32_t (&pairs)[4], TileView<Tile, Transposed> b, int k, int j) {
+  const bf16* row = block_row(b.at(16 * k, 16 * j));
+  if constexpr (Transposed) ptx::ldmatrix(pairs, row);
+  else ptx::ldmatrix_transposed(pairs, row);
 }
 
 }  // namespace detail
@@ -78,12 +86,12 @@ TC_DEVICE void multiply_add(Accumulator<Rows, Columns>& sum, const Left& a, cons
     for (int i = 0; i < Rows / 16; ++i) left[i] = detail::left_block(a, i, k);
 #pragma unroll
     for (int j = 0; j < Columns / 16; ++j) {
-      const Operand<16, 16> right = detail::right_block(b, k, j);
-      const uint32_t (&pairs)[4] = right.at[0][0];
+      uint32_t pairs[4];
+      detail::load_right_block(pairs, b, k, j);
 #pragma unroll
       for (int i = 0; i < Rows / 16; ++i) {
-        ptx::mma_bf16(sum.at[i][2 * j], left[i].at[0][0], pairs[0], pairs[2]);
-        ptx::mma_bf16(sum.at[i][2 * j + 1], left[i].at[0][0], pairs[1], pairs[3]);
+        ptx::mma_bf16(sum.at[i][2 * j], left[i].at[0][0], pairs[0], pairs[1]);
+        ptx::mma_bf16(sum.at[i][2 * j + 1], left[i].at[0][0], pairs[2], pairs[3]);
       }
     }
   }
