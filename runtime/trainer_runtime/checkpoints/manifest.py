@@ -1,0 +1,95 @@
+"""Format 1 of a checkpoint folder, and the manifest that says what a whole one holds.
+
+    checkpoint.json            the manifest
+    shard-00000.safetensors    float32 ranges, each named "<part>/<tensor>/<first element>"
+    carried.safetensors        the source's untrained tensors, as they were
+    source/                    the source's side files
+
+Any number of shard files may hold the ranges, cut anywhere.
+"""
+
+from __future__ import annotations
+
+import json
+import zlib
+from dataclasses import asdict, dataclass
+from pathlib import Path
+from typing import Any
+
+from trainer_runtime.errors import UserError
+from trainer_runtime.weights.layout import Layout, WeightFile, stays_inside
+from trainer_runtime.weights.safetensors_file import TensorHeader
+from trainer_runtime.weights.shards import Part
+
+FORMAT_VERSION = 1
+MANIFEST_FILE = "checkpoint.json"
+CARRIED_FILE = "carried.safetensors"
+SHARD_PREFIX = "shard-"
+SIDE_FOLDER = "source"
+STATE_PARTS: tuple[Part, ...] = ("master", "first_moment", "second_moment")
+
+
+class DamagedCheckpoint(UserError):
+    def __init__(self, folder: Path, cause: str) -> None:
+        super().__init__(f"{folder} is not a whole checkpoint: {cause}. Use an earlier one.")
+        self.folder, self.cause = folder, cause
+
+    def __reduce__(self) -> tuple[Any, ...]:
+        return type(self), (self.folder, self.cause)
+
+
+@dataclass(frozen=True)
+class Manifest:
+    progress: dict[str, Any]  # the step and the position in the data
+    recipe: dict[str, Any]  # the settings that decide the run's numbers
+    source: str  # the fingerprint of the model that the run started from
+    layout: Layout
+    files: dict[str, dict[str, int]]  # every other file's "bytes" and "crc32"
+
+    def encode(self) -> bytes:
+        contents = asdict(self)
+        document = {"format_version": FORMAT_VERSION, "crc32": _checksum(contents)} | contents
+        return json.dumps(document).encode() + b"\n"
+
+
+def range_key(part: Part, name: str, start: int) -> str:
+    return f"{part}/{name}/{start}"
+
+
+def parse_range_key(key: str) -> tuple[str, str, int]:
+    part, _, rest = key.partition("/")
+    name, _, start = rest.rpartition("/")
+    return part, name, int(start)
+
+
+def read_manifest(folder: Path) -> Manifest:
+    try:
+        contents = json.loads((folder / MANIFEST_FILE).read_bytes())
+        version = contents.pop("format_version")
+        if version > FORMAT_VERSION:
+            raise UserError(
+                f"{folder} has checkpoint format {version}, and this trainer reads up to {FORMAT_VERSION}. "
+                "Build the trainer again with a newer trainer-compiler."
+            )
+        if contents.pop("crc32") != _checksum(contents):
+            raise DamagedCheckpoint(folder, f"{MANIFEST_FILE} does not match its checksum")
+        manifest = Manifest(**contents | {"layout": _decode_layout(contents["layout"])})
+    except (FileNotFoundError, NotADirectoryError) as error:
+        raise DamagedCheckpoint(folder, f"{MANIFEST_FILE} is missing") from error
+    except (ValueError, KeyError, TypeError, AttributeError, RecursionError) as error:
+        raise DamagedCheckpoint(folder, f"{MANIFEST_FILE} cannot be read") from error
+    if not all(map(stays_inside, [*manifest.files, *(file.name for file in manifest.layout.files)])):
+        raise DamagedCheckpoint(folder, f"{MANIFEST_FILE} names a file outside the folder")
+    return manifest
+
+
+def _checksum(contents: dict[str, Any]) -> int:
+    return zlib.crc32(json.dumps(contents, sort_keys=True).encode())
+
+
+def _decode_layout(layout: dict[str, Any]) -> Layout:
+    def decode_file(name: str, metadata: dict[str, str] | None, tensors: list[dict[str, Any]]) -> WeightFile:
+        headers = (TensorHeader(**tensor | {"shape": tuple(tensor["shape"])}) for tensor in tensors)
+        return WeightFile(name, metadata, tuple(headers))
+
+    return Layout(tuple(decode_file(**file) for file in layout["files"]), layout["trained"])

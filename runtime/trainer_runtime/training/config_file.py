@@ -1,0 +1,157 @@
+"""`--config FILE`: flags from YAML, JSON or TOML. The command line overrides them."""
+
+from __future__ import annotations
+
+import difflib
+import json
+import re
+import tomllib
+from collections.abc import Callable, Iterable
+from pathlib import Path
+from typing import Any
+
+import click
+
+from trainer_runtime.errors import UserError
+
+_MAX_BYTES = 1 << 20
+_AT_BUILD = "It is chosen when the trainer is built"
+_PACKED = "Documents are packed into rows: set --seq-len at the build, or gradient_accumulation_steps"
+# Settings of transformers, TRL and Axolotl, and what takes their place here.
+_ADVICE = {
+    "per_device_train_batch_size": _PACKED,
+    "micro_batch_size": _PACKED,
+    "gradient_checkpointing": "The build chooses what to recompute, to fit its --memory-budget. Remove it",
+    "resume_from_checkpoint": "Use `resume: true`, which takes the newest whole checkpoint",
+    "packing": "Documents are always packed. Remove it",
+    "bf16": f"{_AT_BUILD}, with --precision",
+    "gpus": f"{_AT_BUILD}, with --gpus",
+    **dict.fromkeys(
+        ("seq_len", "sequence_len", "max_length", "max_seq_length"), f"{_AT_BUILD}, with --seq-len"
+    ),
+}
+
+
+def config_option(command: Callable[..., Any]) -> Callable[..., Any]:
+    """Adds `--config` to a click command. The file may set any of that command's options."""
+    return click.option(
+        "--config",
+        metavar="FILE",
+        is_eager=True,
+        expose_value=False,
+        callback=_apply,
+        help="Read flags from a YAML, JSON or TOML file; the command line wins.",
+    )(command)
+
+
+def _apply(ctx: click.Context, this: click.Parameter, name: str | None) -> None:
+    if name is None:
+        return
+    options = {
+        _plain(spelling): option
+        for option in ctx.command.params
+        if isinstance(option, click.Option) and option is not this
+        for spelling in option.opts
+        if spelling.startswith("--")
+    }
+    defaults: dict[str, Any] = {}
+    for key, value in _read(Path(name).expanduser()):
+        option = options.get(_plain(key))
+        if option is None or option.name is None:
+            raise UserError(
+                f"{name} sets {key!r}, which is not a flag here. {_advise(_plain(key), options)}."
+            )
+        if option.name in defaults:
+            raise UserError(f"{name} sets {key!r} twice. Keep one.")
+        try:
+            defaults[option.name] = _as_typed(option, value, ctx)
+        except click.BadParameter as error:
+            raise UserError(f"{name} has an invalid {key!r}: {error.message}") from error
+    given = {key: value for key, value in defaults.items() if value is not None}
+    ctx.default_map = {**(ctx.default_map or {}), **given}
+
+
+def _plain(key: str) -> str:
+    return key.strip().lstrip("-").replace("-", "_").lower()
+
+
+def _advise(key: str, known: Iterable[str]) -> str:
+    close = difflib.get_close_matches(key, list(known), n=1, cutoff=0.7)
+    return _ADVICE.get(key) or (f"The nearest is {close[0]!r}" if close else "--help lists them")
+
+
+def _as_typed(option: click.Option, value: Any, ctx: click.Context) -> str | list[str] | None:
+    """The text that a user would type, so that 1.5 or `true` is no more an integer here than there."""
+    if value is None:
+        return None
+    if isinstance(value, list) and not option.multiple:
+        raise click.BadParameter("give one value, not a list.")
+    texts = []
+    for item in value if isinstance(value, list) else [value]:
+        if item is None or isinstance(item, list) or (isinstance(item, dict) and option.type is click.STRING):
+            raise click.BadParameter("give a plain value" + ", or a list of them" * option.multiple + ".")
+        if isinstance(item, float) and item.is_integer():
+            item = int(item)
+        texts.append(item if isinstance(item, str) else json.dumps(item, default=str))
+        option.type.convert(texts[-1], option, ctx)
+    return texts if option.multiple else texts[0]
+
+
+def _read(path: Path) -> list[tuple[str, Any]]:
+    """The settings in their order, repeats included. The form is told by the content."""
+    try:
+        with path.open("rb") as file:
+            contents = file.read(_MAX_BYTES + 1)
+        if len(contents) > _MAX_BYTES:
+            raise UserError(f"{path} is too large for a config file. Training data goes to --data.")
+        text = contents.decode(json.detect_encoding(contents))
+    except OSError as error:
+        raise UserError(f"Cannot read {path}: {error.strerror}. Check the path given to --config.") from error
+    except UnicodeDecodeError as error:
+        line = contents.count(b"\n", 0, error.start) + 1
+        raise UserError(f"{path} is not Unicode, at line {line}. Save it as UTF-8.") from error
+    text = text.replace("\r\n", "\n").replace("\r", "\n")
+    form, read = ("YAML", _read_yaml)
+    if text.lstrip().startswith("{"):
+        form, read = "JSON", _read_json
+    elif re.search(r"""^ *["']?[\w-]+["']?\s*=""", text, re.MULTILINE):
+        form, read = "TOML", lambda text: list(tomllib.loads(text).items())
+    try:
+        return read(text)
+    except (ValueError, RecursionError) as error:
+        raise UserError(f"{path} cannot be read as {form}: {error}. Correct it.") from error
+
+
+def _read_json(text: str) -> list[tuple[str, Any]]:
+    objects = []
+
+    def keep(pairs: list[tuple[str, Any]]) -> dict[str, Any]:
+        objects.append(pairs)
+        return dict(pairs)
+
+    json.loads(text, object_pairs_hook=keep)
+    return objects[-1]  # the outermost closes last
+
+
+def _read_yaml(text: str) -> list[tuple[str, Any]]:
+    """Scalars stay as they are written: YAML would take 010 for eight, and a folder `no` for false."""
+    import yaml
+
+    def plain(node: yaml.Node) -> Any:
+        if isinstance(node, yaml.ScalarNode):
+            return None if node.tag.endswith(":null") else node.value
+        if isinstance(node, yaml.SequenceNode):
+            return [plain(item) for item in node.value]
+        return yaml.SafeLoader("").construct_document(node)
+
+    try:
+        if any(isinstance(event, yaml.AliasEvent) for event in yaml.parse(text, yaml.SafeLoader)):
+            raise ValueError("it uses an alias (*name), where the value must be written out")
+        root = yaml.compose(text, yaml.SafeLoader)
+        if root is not None and not isinstance(root, yaml.MappingNode):
+            raise ValueError("it must have a `name: value` on each line")
+        return [(str(plain(key)), plain(value)) for key, value in (root.value if root else [])]
+    except yaml.MarkedYAMLError as error:
+        raise ValueError(f"{error.problem}, at line {error.problem_mark.line + 1}") from error
+    except yaml.YAMLError as error:
+        raise ValueError(str(error).splitlines()[0]) from error

@@ -1,0 +1,73 @@
+"""What a run says on stderr: a live line on a terminal, and plain lines anywhere else."""
+
+from __future__ import annotations
+
+import sys
+from collections.abc import Iterator
+from contextlib import contextmanager, suppress
+from typing import Any
+
+from tqdm import tqdm
+
+# The weight of the newest update in the pace that gives the time left.
+_SMOOTHING = 0.1
+
+
+def duration(seconds: float) -> str:
+    if seconds < 90:
+        return f"{seconds:.0f} s" if seconds >= 10 else f"{seconds:.2g} s"
+    hours, minutes = divmod(round(seconds / 60), 60)
+    return f"{hours:,} h {minutes} min" if hours else f"{minutes} min"
+
+
+def size(nbytes: float) -> str:
+    unit, scale = next(
+        unit for unit in [("TB", 1e12), ("GB", 1e9), ("MB", 1e6), ("kB", 0)] if nbytes >= unit[1]
+    )
+    return f"{nbytes / (scale or 1e3):,.1f} {unit}"
+
+
+class Console:
+    """Only one rank's console `speaks`. A terminal or pipe that has gone away does not end the run."""
+
+    def __init__(self, speaks: bool, logging_steps: int = 1) -> None:
+        self._speaks, self._logging_steps = speaks, logging_steps
+        self._live = speaks and sys.stderr.isatty()
+        self._bar: tqdm | None = None
+        self._pace: float | None = None
+
+    def say(self, text: str) -> None:
+        if self._speaks:
+            with suppress(OSError):
+                tqdm.write(text, sys.stderr) if self._live else print(text, file=sys.stderr, flush=True)
+
+    def warn(self, text: str) -> None:
+        self.say(f"Warning: {text}")
+
+    def show_update(self, record: dict[str, Any], total: int, seconds: float) -> None:
+        step, loss = record["step"], record["loss"]
+        self._pace = seconds if self._pace is None else self._pace + _SMOOTHING * (seconds - self._pace)
+        parts = [
+            f"step {step:>{len(str(total))}}/{total}",
+            "skipped" if loss is None else f"loss {loss:.4f}",
+            f"{record['tokens_per_second']:,.0f} tokens/s",
+            f"MFU {record['mfu']:.1%}",
+            f"{duration(self._pace * (total - step))} left",
+        ]
+        if self._live:
+            if self._bar is None:
+                self._bar = tqdm(total=total, bar_format="{desc} |{bar}|", dynamic_ncols=True, miniters=1)
+            self._bar.set_description_str("  ".join(parts), refresh=False)
+            self._bar.update(step - self._bar.n)
+        elif step % self._logging_steps == 0 or step == total:
+            self.say("  ".join(parts))
+
+    @contextmanager
+    def counting(self, task: str, rows: int) -> Iterator[tqdm]:
+        with tqdm(desc=task, total=rows, unit=" rows", leave=False, disable=not self._live) as bar:
+            yield bar
+
+    def close(self) -> None:
+        if self._bar is not None:
+            self._bar.close()
+            self._bar = None

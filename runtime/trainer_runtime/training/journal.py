@@ -1,0 +1,30 @@
+"""The first rank's record of a run: its metrics wherever they go, and the page of curves at the end."""
+
+from __future__ import annotations
+
+from trainer_runtime.command import describe_os_error
+from trainer_runtime.training.console import Console
+from trainer_runtime.training.course import Progress
+from trainer_runtime.training.curves import write_curves
+from trainer_runtime.training.metrics import MetricsFile, Record
+from trainer_runtime.training.reporters import Reporters
+from trainer_runtime.training.run import Run
+
+
+class Journal:
+    def __init__(self, run: Run, model_name: str, start: Progress, console: Console) -> None:
+        self._output, self._model_name, self._console = run.output, model_name, console
+        self._reporters = Reporters(run.options.report_to, run.output, start.step, console)
+        self.metrics = MetricsFile(run.output.metrics, start, console)
+
+    def add(self, record: Record) -> None:
+        self.metrics.report(record)
+        self._reporters.report(record)
+
+    def close(self) -> None:
+        self.metrics.close()
+        self._reporters.close()
+        try:
+            write_curves(self._output, self._model_name)
+        except OSError as error:
+            self._console.warn(f"Cannot write {self._output.curves}. {describe_os_error(error)}")

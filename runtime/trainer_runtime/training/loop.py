@@ -1,0 +1,182 @@
+"""One rank's way through a run. All ranks take every decision alike, and the first one keeps the record."""
+
+from __future__ import annotations
+
+import signal
+import time
+from contextlib import ExitStack
+from dataclasses import dataclass, replace
+from typing import Any
+
+from trainer_runtime.rank import Rank
+from trainer_runtime.together import SharedError
+from trainer_runtime.training.console import Console
+from trainer_runtime.training.course import Batch, Progress
+from trainer_runtime.training.journal import Journal
+from trainer_runtime.training.metrics import Record, finite_or_none
+from trainer_runtime.training.run import Run
+from trainer_runtime.training.saving import Saver
+from trainer_runtime.training.skipped import describe_rows
+from trainer_runtime.training.start_up import Start, start_up
+from trainer_runtime.training.update import Outcome, evaluate, queue_micro_steps, read_outcome
+
+
+@dataclass(frozen=True)
+class Ending:
+    """Without a failure or a signal, the run has finished."""
+
+    failure: str | None = None
+    signal: int | None = None
+
+
+def train_rank(run: Run, rank: Rank) -> Ending:
+    console = Console(rank.index == 0, run.options.logging_steps)
+    try:
+        with ExitStack() as resources:
+            resources.callback(console.close)
+            return Loop(rank, run, start_up(rank, run, console, resources), console).train()
+    except SharedError as error:
+        return Ending(failure=str(error))
+
+
+class Loop:
+    def __init__(self, rank: Rank, run: Run, start: Start, console: Console) -> None:
+        self._rank, self._run, self._options, self._console = rank, run, run.options, console
+        self._journal: Journal | None = start.journal
+        self._progress = start.progress
+        self._course = run.course(rank.program)
+        self._schedule = self._course.schedule(start.progress)
+        self._saver = Saver(rank, run, start.weights, start.progress.step if start.resumed else None, console)
+
+    def train(self) -> Ending:
+        first_step, total = self._progress.step, self._schedule.total_steps
+        batch = self._course.batch(self._progress, self._rank.index)
+        while True:
+            if self._evaluation_is_due():
+                self._evaluate()
+            stop_signal, save_is_due = self._agree()
+            if stop_signal:
+                return self._stop(stop_signal)
+            if self._progress.step == total:
+                return self._finish()
+            if save_is_due and self._progress.step > first_step:
+                self._sync_metrics()
+                self._saver.start(self._progress)
+            batch = self._update(batch)
+            self._saver.poll()
+
+    def _agree(self) -> tuple[int | None, bool]:
+        views = self._rank.exchange([self._rank.stop_signal(), self._saver.is_due(self._progress.step)])
+        return next((number for number, _ in views if number), None), any(due for _, due in views)
+
+    def _update(self, batch: Batch) -> Batch:
+        """Returns the next batch, which it builds while the device works on this one."""
+        rank, before = self._rank, self._progress
+        after = self._course.after_update(before)
+        rate = self._schedule.rate(after.step)
+        started = time.perf_counter()
+        queue_micro_steps(
+            rank, batch.rows, self._options, rate=rate, step=before.applied + 1, num_targets=batch.num_targets
+        )
+        rank.run("update")
+        following = self._course.batch(after, rank.index)
+        outcome = read_outcome(rank)
+        seconds = time.perf_counter() - started
+
+        self._progress = after
+        record = self._describe_update(batch, outcome, rate, seconds)
+        self._record(record)
+        self._console.show_update(record, self._schedule.total_steps, seconds)
+        if outcome.applied:
+            self._progress = replace(after, applied=after.applied + 1, non_finite_streak=0)
+        else:
+            self._note_skipped(before, batch, outcome)
+        return following
+
+    def _describe_update(self, batch: Batch, outcome: Outcome, rate: float, seconds: float) -> Record:
+        job = self._rank.program.job
+        tokens_per_second = batch.num_tokens / seconds
+        record: dict[str, Any] = {
+            "step": self._progress.step,
+            "loss": finite_or_none(outcome.loss) if batch.num_targets else None,
+            "grad_norm": finite_or_none(outcome.grad_norm),
+            "learning_rate": rate,
+            "num_tokens": batch.num_tokens,
+            "tokens_per_second": tokens_per_second,
+            "mfu": tokens_per_second * job.model_flops / job.seq_len / (job.ranks * job.peak_flops),
+            "num_targets": batch.num_targets,
+            "epoch": self._progress.epoch + self._progress.row / self._course.rows,
+        }
+        if not outcome.applied:
+            record["skipped"] = "not finite" if batch.num_targets else "no targets"
+        return record
+
+    def _note_skipped(self, before: Progress, batch: Batch, outcome: Outcome) -> None:
+        step = self._progress.step
+        if not batch.num_targets:
+            self._console.warn(f"The rows of step {step} hold no target, so it changed nothing.")
+            return
+        rows = describe_rows(self._rank, self._course.epoch(before.epoch), batch)
+        self._console.warn(
+            f"Skipped step {step}: its loss is {outcome.loss:.4g} and its gradient norm "
+            f"{outcome.grad_norm:.4g}. "
+            f"Weights and moments are untouched. Its rows, in epoch {before.epoch + 1}:\n{rows}"
+        )
+        self._progress = replace(self._progress, non_finite_streak=before.non_finite_streak + 1)
+        if self._progress.non_finite_streak >= self._options.max_skipped_updates:
+            raise self._diverged(
+                f"{self._progress.non_finite_streak} updates in a row, up to step {step}, were"
+            )
+
+    def _diverged(self, which: str) -> SharedError:
+        self._saver.wait()
+        return SharedError(
+            f"Stopped without a final model: {which} not finite (see --max-skipped-updates). "
+            "Look at the rows named above, or lower --learning-rate; "
+            "--resume goes on from the last checkpoint."
+        )
+
+    def _evaluation_is_due(self) -> bool:
+        step, every = self._progress.step, self._options.eval_steps
+        if self._run.eval_data is None or self._progress.evaluated_step == step:
+            return False
+        if step == self._schedule.total_steps:
+            return True
+        return self._options.eval_on_start if step == 0 else bool(every and step % every == 0)
+
+    def _evaluate(self) -> None:
+        data, step = self._run.eval_data, self._progress.step
+        assert data is not None
+        with self._console.counting("evaluating", data.counts.rows) as bar:
+            loss = evaluate(self._rank, data, bar.update)
+        if loss is not None:
+            self._progress = replace(self._progress, evaluated_step=step)
+            self._record({"step": step, "eval_loss": finite_or_none(loss)})
+            self._console.say(f"step {step}  eval_loss {loss:.4f}")
+
+    def _stop(self, number: int) -> Ending:
+        self._console.close()
+        self._console.say(
+            f"{signal.Signals(number).name}: saving step {self._progress.step} before stopping."
+        )
+        self._sync_metrics()
+        folder = self._saver.save_now(self._progress)
+        self._console.say(f"Stopped. The same command with --resume goes on from {folder}.")
+        return Ending(signal=number)
+
+    def _finish(self) -> Ending:
+        self._console.close()
+        if self._progress.non_finite_streak and not self._progress.applied:
+            raise self._diverged("every update was")
+        self._sync_metrics()
+        self._saver.export(self._progress)
+        return Ending()
+
+    def _record(self, record: Record) -> None:
+        if self._journal:
+            self._journal.add(record)
+
+    def _sync_metrics(self) -> None:
+        """A checkpoint must not be ahead of the metrics after a power cut."""
+        if self._journal:
+            self._journal.metrics.sync()

@@ -1,0 +1,102 @@
+"""The choices that shape a run, and their flags, which carry the Hugging Face names."""
+
+from __future__ import annotations
+
+import functools
+import math
+from collections.abc import Callable
+from dataclasses import dataclass, field, fields
+from typing import Any
+
+import click
+
+from trainer_runtime.training.schedule import SCHEDULES
+
+REPORTERS = ("tensorboard", "wandb")
+
+
+class Number(click.FloatRange):
+    """click's own range lets NaN and infinity through."""
+
+    def convert(self, value: Any, param: click.Parameter | None, ctx: click.Context | None) -> float:
+        if not math.isfinite(number := click.FLOAT.convert(value, param, ctx)):
+            self.fail(f"{value} is not a finite number.", param, ctx)
+        return float(super().convert(number, param, ctx))
+
+
+class ScheduleName(click.Choice):
+    _OTHER_NAMES = (("constant_with_warmup", "constant"), ("warmup_stable_decay", "wsd"))
+
+    def convert(self, value: Any, param: click.Parameter | None, ctx: click.Context | None) -> Any:
+        return super().convert(dict(self._OTHER_NAMES).get(value, value), param, ctx)
+
+
+def _split_reporters(ctx: click.Context, param: click.Parameter, values: tuple[str, ...]) -> tuple[str, ...]:
+    names = {name for value in values for name in value.lower().replace(",", " ").split()}
+    if unknown := names - {*REPORTERS, "none"}:
+        raise click.BadParameter(f"{min(unknown)!r} is not one of {', '.join(REPORTERS)} or none.")
+    return tuple(name for name in REPORTERS if name in names)
+
+
+def _flag(default: Any, help: str, type: click.ParamType | None = None, **settings: Any) -> Any:
+    return field(default=default, metadata={"help": help, "type": type, **settings})
+
+
+_NOT_NEGATIVE, _FRACTION = Number(min=0), Number(min=0, max=1, max_open=True)
+_COUNT, _POSITIVE = click.IntRange(min=0), click.IntRange(min=1)
+
+
+@dataclass(frozen=True)
+class TrainingOptions:
+    learning_rate: float = _flag(1e-5, "The peak of the schedule.", _NOT_NEGATIVE)
+    adam_beta1: float = _flag(0.9, "AdamW's decay of the first moment.", _FRACTION)
+    adam_beta2: float = _flag(0.95, "AdamW's decay of the second moment.", _FRACTION)
+    adam_epsilon: float = _flag(1e-8, "Added to AdamW's denominator.", Number(min=0, min_open=True))
+    weight_decay: float = _flag(0.1, "For tensors of two or more dimensions.", _NOT_NEGATIVE)
+    max_grad_norm: float = _flag(1.0, "Clip the gradient to this norm; 0 never clips.", _NOT_NEGATIVE)
+    lr_scheduler_type: str = _flag("cosine", "What follows the warm-up.", ScheduleName(list(SCHEDULES)))
+    warmup_ratio: float = _flag(0.05, "The share of the updates that warms up.", Number(min=0, max=1))
+    warmup_steps: int | None = _flag(None, "Updates of warm-up, in place of --warmup-ratio.", _COUNT)
+    num_train_epochs: float = _flag(1.0, "Passes over the data.", Number(min=0, max=1e9))
+    max_steps: int = _flag(
+        -1, "Updates to make, in place of --num-train-epochs.", click.IntRange(min=-1), show_default=False
+    )
+    gradient_accumulation_steps: int | None = _flag(
+        None, "Rows per rank and update.  [default: the build's]", _POSITIVE
+    )
+    seed: int = _flag(42, "Decides the order of the rows, and weights from scratch.", _COUNT)
+    no_shuffle: bool = _flag(False, "Keep the documents in the order of their files.")
+    max_skipped_updates: int = _flag(3, "Stop after this many non-finite updates in a row.", _POSITIVE)
+    eval_data: tuple[str, ...] = _flag((), "Held-out files, folders or globs.", multiple=True, metavar="FILE")
+    eval_fraction: float = _flag(0.0, "Hold out this share of --data's documents instead.", _FRACTION)
+    eval_steps: int | None = _flag(None, "Evaluate every N updates, as well as at the end.", _POSITIVE)
+    eval_on_start: bool = _flag(False, "Evaluate before the first update too.")
+    save_minutes: float = _flag(30.0, "Save a checkpoint this often.", Number(min=0, min_open=True))
+    save_steps: int | None = _flag(
+        None, "Save every N updates instead; with 0, only when stopped by a signal.", _COUNT
+    )
+    save_total_limit: int = _flag(2, "Checkpoints to keep; 0 keeps them all.", _COUNT)
+    resume: bool = _flag(False, "Go on from the newest whole checkpoint, or start if there is none.")
+    overwrite_output_dir: bool = _flag(False, "Delete the run that the output folder holds.")
+    logging_steps: int = _flag(1, "Where stderr is no terminal, print every Nth update.", _POSITIVE)
+    report_to: tuple[str, ...] = _flag(
+        (), "tensorboard, wandb or none.", multiple=True, metavar="NAME", callback=_split_reporters
+    )
+
+
+def with_training_options(command: Callable[..., Any]) -> Callable[..., Any]:
+    """Adds the flags to a click command, which receives them as one argument, `options`."""
+
+    @functools.wraps(command)
+    def with_options(*arguments: Any, **flags: Any) -> Any:
+        chosen = {option.name: flags.pop(option.name) for option in fields(TrainingOptions)}
+        return command(*arguments, options=TrainingOptions(**chosen), **flags)
+
+    for option in reversed(fields(TrainingOptions)):
+        settings: dict[str, Any] = {"default": option.default, "show_default": bool(option.default)}
+        if option.default is False:
+            settings["is_flag"] = True
+        elif isinstance(option.metadata["type"], click.IntRange | Number):
+            settings["metavar"] = "X" if isinstance(option.metadata["type"], Number) else "N"
+        click.option(f"--{option.name.replace('_', '-')}", **settings | dict(option.metadata))(with_options)
+    return with_options

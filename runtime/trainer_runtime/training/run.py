@@ -1,0 +1,66 @@
+"""Everything that is settled about a run before any device is touched."""
+
+from __future__ import annotations
+
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Any
+
+from trainer_runtime.checkpoints.opening import open_weights, side_folder
+from trainer_runtime.data import Packing
+from trainer_runtime.program import Program
+from trainer_runtime.training.course import Course
+from trainer_runtime.training.options import TrainingOptions
+from trainer_runtime.training.output_folder import OutputFolder
+from trainer_runtime.weights.layout import Weights
+from trainer_runtime.weights.scratch import RandomWeights
+
+_NUMERICAL_OPTIONS = (
+    "seed",
+    "no_shuffle",
+    "learning_rate",
+    "lr_scheduler_type",
+    "warmup_ratio",
+    "warmup_steps",
+    "num_train_epochs",
+    "max_steps",
+    "adam_beta1",
+    "adam_beta2",
+    "adam_epsilon",
+    "weight_decay",
+    "max_grad_norm",
+)
+
+
+@dataclass(frozen=True)
+class Run:
+    """It is pickled for ranks that are processes, so it holds paths and no open files."""
+
+    options: TrainingOptions
+    output: OutputFolder
+    model_folder: Path | None
+    from_scratch: bool
+    accumulation: int
+    data: Packing
+    data_fingerprint: str
+    eval_data: Packing | None
+
+    def open_weights(self, program: Program) -> Weights:
+        if self.model_folder is not None and not self.from_scratch:
+            return open_weights(self.model_folder, program.model)
+        lender = side_folder(self.model_folder) if self.model_folder else None
+        return RandomWeights(program.model, self.options.seed, lender)
+
+    def course(self, program: Program) -> Course:
+        return Course(self.data, self.options, program.job.ranks, self.accumulation)
+
+    def recipe(self, program: Program, weights: Weights | None) -> dict[str, Any]:
+        """What decides the run's numbers, rounding aside. The model is left out until it is downloaded."""
+        return {
+            **({"model": weights.fingerprint} if weights else {}),
+            "seq_len": program.job.seq_len,
+            "data": self.data_fingerprint,
+            "precision": program.job.precision,
+            "rows_per_update": program.job.ranks * self.accumulation,
+            **{name: getattr(self.options, name) for name in _NUMERICAL_OPTIONS},
+        }

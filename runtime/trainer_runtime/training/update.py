@@ -1,0 +1,68 @@
+"""One update, and one evaluation, in a rank's terms: writes to ports, entry points and reads."""
+
+from __future__ import annotations
+
+import math
+from collections.abc import Callable, Sequence
+from dataclasses import asdict
+from typing import NamedTuple
+
+import numpy as np
+
+from trainer_runtime.data import Packing, Row
+from trainer_runtime.program import OUTCOME, SETTINGS, Entry
+from trainer_runtime.rank import Rank
+from trainer_runtime.training.options import TrainingOptions
+
+
+class Outcome(NamedTuple):
+    loss: float
+    grad_norm: float
+    applied: bool
+
+
+def queue_micro_steps(
+    rank: Rank, rows: Sequence[Row], options: TrainingOptions, *, rate: float, step: int, num_targets: int
+) -> None:
+    """`step` is AdamW's, and `num_targets` is over all ranks. The `update` entry point comes next."""
+    settings = asdict(options) | {"learning_rate": rate, "step": step, "num_targets": num_targets}
+    rank.write(rank.program.ports.settings, np.array([settings[name] for name in SETTINGS], np.float64))
+    for row in rows:
+        queue_row(rank, row, "micro_step")
+
+
+def queue_row(rank: Rank, row: Row, entry: Entry) -> None:
+    ports = rank.program.ports
+    rank.write(ports.tokens, row.tokens)
+    rank.write(ports.targets, row.targets)
+    rank.write(ports.documents, row.documents)
+    rank.run(entry)
+
+
+def read_outcome(rank: Rank) -> Outcome:
+    """Waits for the update. Every rank reads the same."""
+    outcome = dict(zip(OUTCOME, rank.read(rank.program.ports.outcome).tolist(), strict=True))
+    return Outcome(outcome["loss"], outcome["grad_norm"], bool(outcome["applied"]))
+
+
+def read_row_loss(rank: Rank) -> float:
+    """The sum over the targets of the row that ran last."""
+    with np.errstate(invalid="ignore"):
+        return float(rank.read(rank.program.ports.token_losses).sum(dtype=np.float64))
+
+
+def evaluate(rank: Rank, packing: Packing, on_rows: Callable[[int], object] = int) -> float | None:
+    """The mean loss over every target, or None if a signal cut it short. `on_rows` hears of rows done."""
+    epoch, ranks = packing.epoch(), rank.program.job.ranks
+    row_losses: list[float] = []
+    row = epoch.row(rank.index)
+    for first in range(0, len(epoch), ranks):
+        queue_row(rank, row, "evaluate")
+        row = epoch.row(first + ranks + rank.index)
+        losses, signals = zip(*rank.exchange([read_row_loss(rank), rank.stop_signal()]), strict=True)
+        if any(signals):
+            return None
+        row_losses += losses
+        on_rows(min(ranks, len(epoch) - first))
+    # An exact sum does not depend on the order, and so not on the number of ranks.
+    return math.fsum(row_losses) / packing.counts.targets if np.isfinite(row_losses).all() else math.nan

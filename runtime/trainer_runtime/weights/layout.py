@@ -1,0 +1,62 @@
+"""Where a model's values come from, and how its Hugging Face folder arranges them."""
+
+from __future__ import annotations
+
+from collections.abc import Iterator
+from dataclasses import dataclass
+from pathlib import PurePosixPath
+from typing import Protocol
+
+import numpy as np
+
+from trainer_runtime.weights.safetensors_file import TensorHeader
+
+CONFIG_FILE = "config.json"
+SINGLE_FILE = "model.safetensors"
+INDEX_FILE = "model.safetensors.index.json"
+
+
+@dataclass(frozen=True)
+class WeightFile:
+    name: str
+    metadata: dict[str, str] | None
+    tensors: tuple[TensorHeader, ...]
+
+
+@dataclass(frozen=True)
+class Layout:
+    """The safetensors files of the source model, which an export reproduces."""
+
+    files: tuple[WeightFile, ...]
+    trained: dict[str, str]  # a name in those files, to the Program's tensor that gives its values
+
+    @property
+    def tensors(self) -> list[TensorHeader]:
+        return [tensor for file in self.files for tensor in file.tensors]
+
+    @property
+    def carried(self) -> list[TensorHeader]:
+        """The tensors that are not trained, and pass through as bytes."""
+        return [tensor for tensor in self.tensors if tensor.name not in self.trained]
+
+
+class Weights(Protocol):
+    """A Hugging Face folder, a random initialisation, or a training checkpoint."""
+
+    layout: Layout
+    side_files: dict[str, bytes]  # config, index, tokenizer and so on, by relative path
+    fingerprint: str  # of the model that training started from, wherever it now lies
+
+    def read(self, name: str, start: int, stop: int) -> np.ndarray:
+        """A range of the Program's flattened tensor `name`, as float32."""
+
+    def read_carried(self, name: str) -> Iterator[bytes]:
+        """The bytes of one of `layout.carried`, in chunks."""
+
+
+def stays_inside(name: object) -> bool:
+    """Whether a path taken from a file's contents names something within the folder that it is joined to."""
+    if not isinstance(name, str) or "\0" in name:
+        return False
+    path = PurePosixPath(name)
+    return bool(path.parts) and not path.is_absolute() and ".." not in path.parts

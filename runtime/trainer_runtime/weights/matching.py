@@ -1,0 +1,78 @@
+"""Checks that a model's config and tensors are the ones that a Program was built for."""
+
+from __future__ import annotations
+
+import json
+import re
+from collections.abc import Collection, Iterable, Mapping
+from pathlib import Path
+
+from trainer_runtime.errors import UserError
+from trainer_runtime.model_config import flatten_config, read_config
+from trainer_runtime.program import Model
+from trainer_runtime.weights.layout import CONFIG_FILE
+from trainer_runtime.weights.safetensors_file import FLOAT_DTYPES, TensorHeader
+
+_REMEDY = "Give the model that this trainer was built for, or build one for it with `trainer-compiler build`."
+_NAMES_SHOWN = 3
+
+
+def check_config(model: Model, folder: Path) -> None:
+    config = flatten_config(read_config(folder / CONFIG_FILE))
+    differences = [
+        f"{key} is {json.dumps(config[key])}, not {json.dumps(value)}"
+        for key, value in json.loads(json.dumps(model.must_match)).items()
+        if config.get(key, value) != value
+    ]
+    if differences:
+        raise UserError(f"{folder} is not {model.name}: its {_some(differences, '; ')}. {_REMEDY}")
+
+
+def match_names(model: Model, tensors: Iterable[TensorHeader], folder: Path) -> dict[str, str]:
+    """Maps the names of the trained ones among `tensors` to the Program's."""
+    ours = {tensor.name: tensor.name for tensor in model.tensors} | model.ties
+    trained: dict[str, str] = {}
+    unknown = []
+    for tensor in tensors:
+        spellings = _spellings(model, tensor.name)
+        known = [ours[name] for name in spellings if name in ours]
+        if known and tensor.dtype not in FLOAT_DTYPES:
+            raise UserError(
+                f"{folder} stores {tensor.name} as {tensor.dtype}. "
+                f"Give an unquantised model, in {', '.join(FLOAT_DTYPES)}."
+            )
+        if known:
+            trained[tensor.name] = known[0]
+        elif not any(re.fullmatch(pattern, name) for pattern in model.untrained for name in spellings):
+            unknown.append(tensor.name)
+    if unknown:
+        missing = [tensor.name for tensor in model.tensors if tensor.name not in trained.values()]
+        lacks = f", and lacks {_some(missing)}" if missing else ""
+        raise UserError(f"{folder} holds {_some(unknown)}, unknown to {model.name}{lacks}. {_REMEDY}")
+    return trained
+
+
+def check_shapes(model: Model, found: Collection[tuple[str, tuple[int, ...]]], folder: Path) -> None:
+    """`found` pairs the Program's names with stored shapes. A tied tensor may occur twice."""
+    expected: Mapping[str, tuple[int, ...]] = {tensor.name: tuple(tensor.shape) for tensor in model.tensors}
+    names = {name for name, _ in found}
+    if missing := [name for name in expected if name not in names]:
+        raise UserError(f"{folder} lacks {_some(missing)}, which {model.name} needs. {_REMEDY}")
+    for name, shape in found:
+        if name not in expected:
+            raise UserError(f"{folder} trains {name}, and this build of {model.name} does not. {_REMEDY}")
+        if shape != expected[name]:
+            raise UserError(
+                f"{folder} holds {name} with shape {list(shape)}, "
+                f"and {model.name} needs {list(expected[name])}. {_REMEDY}"
+            )
+
+
+def _spellings(model: Model, name: str) -> list[str]:
+    prefixes = sorted((prefix for prefix in model.prefixes if name.startswith(prefix)), key=len, reverse=True)
+    return [name, *(model.prefixes[prefix] + name.removeprefix(prefix) for prefix in prefixes)]
+
+
+def _some(items: list[str], separator: str = ", ") -> str:
+    rest = len(items) - _NAMES_SHOWN
+    return separator.join(items[:_NAMES_SHOWN]) + (f" and {rest:,} more" if rest > 0 else "")

@@ -1,0 +1,99 @@
+"""The weights of a Hugging Face folder."""
+
+from __future__ import annotations
+
+import hashlib
+from collections.abc import Iterator
+from pathlib import Path
+
+import numpy as np
+
+from trainer_runtime.errors import UserError
+from trainer_runtime.model_config import read_config
+from trainer_runtime.program import Model
+from trainer_runtime.weights.layout import INDEX_FILE, SINGLE_FILE, Layout, WeightFile, stays_inside
+from trainer_runtime.weights.matching import check_config, check_shapes, match_names
+from trainer_runtime.weights.safetensors_file import SafetensorsFile
+from trainer_runtime.weights.side_files import read_side_files
+
+# The start of every tensor tells one model from another of its shape, without reading gigabytes.
+_SAMPLE_BYTES = 256
+
+
+class PretrainedWeights:
+    """Opening checks every name, shape and file length against `model`."""
+
+    def __init__(self, folder: Path, model: Model) -> None:
+        self._folder = folder
+        check_config(model, folder)
+        self.side_files = read_side_files(folder)
+        if (folder / SINGLE_FILE).exists():  # transformers also prefers it to an index
+            files = {SINGLE_FILE: SafetensorsFile(folder / SINGLE_FILE)}
+        else:
+            files = _open_shards(folder)
+            self.side_files[INDEX_FILE] = (folder / INDEX_FILE).read_bytes()
+        self._file_of = _files_by_tensor(files)
+        tensors = [file.tensors[name] for name, file in self._file_of.items()]
+        trained = match_names(model, tensors, folder)
+        check_shapes(model, [(trained[t.name], t.shape) for t in tensors if t.name in trained], folder)
+        self.layout = Layout(
+            tuple(WeightFile(name, f.metadata, tuple(f.tensors.values())) for name, f in files.items()),
+            trained,
+        )
+        self._stored_as: dict[str, list[str]] = {}
+        for stored, name in trained.items():
+            self._stored_as.setdefault(name, []).append(stored)
+        self.fingerprint = self._sample()
+
+    def read(self, name: str, start: int, stop: int) -> np.ndarray:
+        stored, *repeats = self._stored_as[name]
+        values = self._file_of[stored].read_floats(stored, start, stop)
+        if not np.isfinite(values).all():
+            raise UserError(
+                f"{self._file_of[stored].path} holds NaN or infinity in {stored}. "
+                "Download it again, or start from an earlier checkpoint."
+            )
+        for repeat in repeats:
+            if not np.array_equal(values, self._file_of[repeat].read_floats(repeat, start, stop)):
+                raise UserError(
+                    f"{self._folder} holds different values for {stored} and {repeat}, which its config "
+                    "ties. Set tie_word_embeddings to false in config.json, and build again."
+                )
+        return values
+
+    def read_carried(self, name: str) -> Iterator[bytes]:
+        return self._file_of[name].read_bytes(name)
+
+    def _sample(self) -> str:
+        digest = hashlib.sha256()
+        for name, file in sorted(self._file_of.items()):
+            digest.update(ascii(name).encode() + b"".join(file.read_bytes(name, _SAMPLE_BYTES)))
+        return digest.hexdigest()
+
+
+def _open_shards(folder: Path) -> dict[str, SafetensorsFile]:
+    index = folder / INDEX_FILE
+    if not index.exists():
+        raise UserError(
+            f"{folder} holds neither {SINGLE_FILE} nor {INDEX_FILE}. Save the model with transformers' "
+            "`save_pretrained`, or pass --from-scratch to start from random weights."
+        )
+    places = read_config(index).get("weight_map")
+    if not isinstance(places, dict) or not all(map(stays_inside, places.values())):
+        raise UserError(f"{index} must map tensors to files in its own folder. Download or copy it again.")
+    files = {name: SafetensorsFile(folder / name) for name in sorted(set(places.values()))}
+    for tensor, name in places.items():
+        if tensor not in files[name].tensors:
+            raise UserError(f"{index} places {tensor} in {name}, which lacks it. Download the model again.")
+    return files
+
+
+def _files_by_tensor(files: dict[str, SafetensorsFile]) -> dict[str, SafetensorsFile]:
+    found: dict[str, SafetensorsFile] = {}
+    for file in files.values():
+        for name in file.tensors:
+            if found.setdefault(name, file) is not file:
+                raise UserError(
+                    f"{name} is in both {found[name].path} and {file.path}. Download the model again."
+                )
+    return found

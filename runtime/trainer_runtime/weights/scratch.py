@@ -1,0 +1,86 @@
+"""Random weights, for training from scratch."""
+
+from __future__ import annotations
+
+import hashlib
+import json
+from collections.abc import Iterator
+from pathlib import Path
+
+import numpy as np
+
+from trainer_runtime.model_config import flatten_config, read_config
+from trainer_runtime.program import Initialiser, Model
+from trainer_runtime.weights.layout import CONFIG_FILE, INDEX_FILE, SINGLE_FILE, Layout, WeightFile
+from trainer_runtime.weights.safetensors_file import TensorHeader, float_header
+from trainer_runtime.weights.side_files import read_side_files
+
+# Each block of a tensor has its own random stream, so a rank draws only what it holds.
+_BLOCK = 1 << 16
+_FILE_BYTES = 5_000_000_000
+_TOKEN_KEYS = ("bos_token_id", "eos_token_id", "pad_token_id")
+
+
+class RandomWeights:
+    """A value depends on the seed, its tensor's name and its place there, and on nothing else.
+
+    `side_folder` lends its tokenizer and other side files.
+    """
+
+    def __init__(self, model: Model, seed: int, side_folder: Path | None = None) -> None:
+        self._seed = seed
+        self._initialisers = {tensor.name: tensor.initialiser for tensor in model.tensors}
+        self.fingerprint = f"random, seed {seed}"
+        dtype = {"bfloat16": "BF16", "float16": "F16"}.get(model.config.get("dtype", ""), "F32")
+        files = _deal([float_header(tensor.name, dtype, tensor.shape) for tensor in model.tensors])
+        self.layout = Layout(files, {name: name for name in self._initialisers})
+        self.side_files = read_side_files(side_folder) if side_folder else {}
+        config = dict(model.config)
+        if side_folder and CONFIG_FILE in self.side_files:
+            lent = flatten_config(read_config(side_folder / CONFIG_FILE))
+            config |= {key: lent[key] for key in _TOKEN_KEYS if key in lent}
+        self.side_files[CONFIG_FILE] = _json_file(config)
+        if len(files) > 1:
+            places = {tensor.name: file.name for file in files for tensor in file.tensors}
+            total = sum(tensor.nbytes for tensor in self.layout.tensors)
+            self.side_files[INDEX_FILE] = _json_file(
+                {"metadata": {"total_size": total}, "weight_map": places}
+            )
+
+    def read(self, name: str, start: int, stop: int) -> np.ndarray:
+        stream = int.from_bytes(hashlib.sha256(name.encode()).digest()[:16], "little")
+        blocks = [
+            _draw(self._initialisers[name], [stream, first, self._seed], min(_BLOCK, stop - first))
+            for first in range(start - start % _BLOCK, stop, _BLOCK)
+        ]
+        return np.concatenate(blocks)[start % _BLOCK :]
+
+    def read_carried(self, name: str) -> Iterator[bytes]:
+        raise KeyError(name)  # every tensor is trained
+
+
+def _draw(initialiser: Initialiser, key: list[int], count: int) -> np.ndarray:
+    if initialiser.kind == "constant":
+        return np.full(count, initialiser.a, np.float32)
+    generator = np.random.Generator(np.random.PCG64(key))
+    if initialiser.kind == "normal":
+        return generator.standard_normal(count, np.float32) * initialiser.b + initialiser.a
+    return np.log(generator.uniform(initialiser.a, initialiser.b, count)).astype(np.float32)
+
+
+def _deal(tensors: list[TensorHeader]) -> tuple[WeightFile, ...]:
+    """Fills files of a size that the hub accepts, named as transformers names them."""
+    shards: list[list[TensorHeader]] = [[]]
+    for tensor in tensors:
+        if shards[-1] and sum(other.nbytes for other in shards[-1]) + tensor.nbytes > _FILE_BYTES:
+            shards.append([])
+        shards[-1].append(tensor)
+    names = [f"model-{number:05}-of-{len(shards):05}.safetensors" for number in range(1, len(shards) + 1)]
+    return tuple(
+        WeightFile(name if len(shards) > 1 else SINGLE_FILE, {"format": "pt"}, tuple(shard))
+        for name, shard in zip(names, shards, strict=True)
+    )
+
+
+def _json_file(value: object) -> bytes:
+    return json.dumps(value, indent=2, sort_keys=True).encode() + b"\n"

@@ -1,0 +1,26 @@
+"""The files of a model folder that are not weights, and pass to an export byte for byte."""
+
+from __future__ import annotations
+
+import re
+from pathlib import Path
+
+# Weights in any format would be stale beside the trained ones, and so would another trainer's state.
+_LEFT_BEHIND = re.compile(
+    r".*\.(safetensors|bin|pt|pth|ckpt|h5|msgpack|gguf|onnx|onnx_data|ot|tflite|npz)(\.index\.json)?"
+    r"|trainer_state\.json"
+    r"|\.(?!gitattributes$).*"
+)
+_TEMPLATE_FOLDER = "additional_chat_templates"
+# Side files are held in memory. The largest tokenizers are some 35 MB; a larger file is a user's own.
+_MAX_BYTES = 128 << 20
+
+
+def read_side_files(folder: Path) -> dict[str, bytes]:
+    """Everything but the shard index, which belongs to whoever knows the weights."""
+    paths = sorted([*folder.iterdir(), *folder.glob(f"{_TEMPLATE_FOLDER}/*")])
+    return {
+        path.relative_to(folder).as_posix(): path.read_bytes()
+        for path in paths
+        if path.is_file() and not _LEFT_BEHIND.fullmatch(path.name) and path.stat().st_size <= _MAX_BYTES
+    }
