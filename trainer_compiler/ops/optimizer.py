@@ -79,7 +79,7 @@ class Sum(Operator):
         with np.errstate(over="ignore", invalid="ignore"):  # Commit deals with a sum that is not finite
             for start in range(0, x.size, BLOCK):
                 block = x[start : start + BLOCK].astype(np.float64)
-                result += block @ block if self.squares else block.sum()
+                result += float(block @ block if self.squares else block.sum())
             return (np.array([result], x.dtype),)
 
     def updates(self, inputs: Sequence[Type]) -> Sequence[tuple[int, int]]:
