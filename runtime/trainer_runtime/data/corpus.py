@@ -21,11 +21,12 @@ from trainer_runtime.errors import UserError
 
 @dataclass(frozen=True, eq=False)
 class Corpus:
-    files: tuple[DataFile, ...]
+    files: Sequence[DataFile]
     entry: Entry
     index: np.ndarray  # of token_cache.INDEX, in file order; no document is longer than `seq_len`
     seq_len: int
     tallies: tuple[Tally, ...]
+    file_remarks: Sequence[str]
 
     @property
     def fingerprint(self) -> str:
@@ -48,14 +49,15 @@ class Corpus:
         held_out = np.zeros(len(self.index), bool)
         held_out[candidates[layout.permutation(len(candidates), "held out")[:count]]] = True
         return replace(self, index=self.index[~held_out]), replace(
-            self, index=self.index[held_out], tallies=()
+            self, index=self.index[held_out], tallies=(), file_remarks=()
         )
 
     def origin(self, file: int, line: int) -> str:
         return self.files[file].place(line)
 
     def remarks(self) -> list[str]:
-        return [
+        """A line for each cause of a drop or of a warning."""
+        return [*self.file_remarks] + [
             f"{tally.count:,} {'dropped: ' if tally.dropped else ''}{tally.cause} "
             f"({'first ' if tally.count > 1 else ''}at {self.origin(tally.file, tally.line)})"
             for tally in self.tallies
@@ -72,11 +74,13 @@ def load_corpus(
 ) -> Corpus:
     """Reads files, folders and globs. Without a tokenizer folder, text becomes its UTF-8 bytes."""
     options = options or DataOptions()
-    files = find_files(data)
+    files, file_remarks = find_files(data, options.data_encoding)
     reader = DocumentReader(files, tokenizer_folder, vocab_size, options)
     entry = cached_entry(reader.cache_key(), reader.read)
     index, tallies = _fit_chats(entry, seq_len, truncate=options.overlong == "truncate")
-    corpus = Corpus(files, entry, _split_texts(index, seq_len), seq_len, (*entry.tallies, *tallies))
+    corpus = Corpus(
+        files, entry, _split_texts(index, seq_len), seq_len, (*entry.tallies, *tallies), file_remarks
+    )
     if not corpus.index["targets"].any():
         causes = "; ".join(corpus.remarks()) or "no document has a token to predict"
         raise UserError(
@@ -88,7 +92,7 @@ def load_corpus(
 
 def _fit_chats(entry: Entry, seq_len: int, truncate: bool) -> tuple[np.ndarray, list[Tally]]:
     """Drops or truncates the over-long documents that have labels: a later piece would lack its prompt."""
-    index = np.array(entry.index)
+    index = entry.index
     overlong = (index["length"] > seq_len) & (index["label_start"] != NO_LABELS)
     if not overlong.any():
         return index, []
@@ -101,6 +105,7 @@ def _fit_chats(entry: Entry, seq_len: int, truncate: bool) -> tuple[np.ndarray, 
     if not truncate:
         remedy = f"--seq-len {index['length'][overlong].max()} would keep all; or use --overlong truncate"
         return index[~overlong], tally(f"longer than a row of {seq_len:,} tokens; {remedy}", True, overlong)
+    index = index.copy()
     index["length"][overlong] = seq_len
     index["targets"][overlong] = [count_targets(entry.read(document)[1]) for document in index[overlong]]
     emptied = overlong & (index["targets"] == 0)

@@ -17,6 +17,7 @@ class DataOptions:
     overlong: Literal["drop", "truncate"] = "drop"
     skip_bad_records: bool = False
     data_encoding: str | None = None
+    data_fields: dict[str, str] = field(default_factory=dict)  # our name -> the record's
 
 
 class JsonObject(click.ParamType):
@@ -32,10 +33,32 @@ class JsonObject(click.ParamType):
         return parsed
 
 
+class FieldNames(click.ParamType):
+    name = "fields"
+
+    def convert(self, value: Any, param: click.Parameter | None, ctx: click.Context | None) -> dict[str, str]:
+        if isinstance(value, dict):
+            return {str(ours).lower(): str(theirs) for ours, theirs in value.items()}
+        items = map(str, value) if isinstance(value, list) else str(value).split(",")
+        pairs = [item.partition("=") for item in items if item.strip()]
+        return {ours.strip().lower(): theirs or ours for ours, _, theirs in pairs}
+
+
+class Encoding(click.ParamType):
+    name = "encoding"
+
+    def convert(self, value: Any, param: click.Parameter | None, ctx: click.Context | None) -> str:
+        try:
+            "text".encode(str(value)).decode(str(value), "replace")
+        except (LookupError, ValueError):
+            self.fail(f"{value!r} is not a text encoding. Give one such as cp1252 or gb18030.", param, ctx)
+        return str(value)
+
+
 _FLAGS: dict[str, dict[str, Any]] = {
     "chat_template": {
         "metavar": "FILE|NAME",
-        "help": "A jinja file, another checkpoint's folder, or one of this checkpoint's named templates.",
+        "help": "A jinja file, another checkpoint's folder, a named template of this one, or chatml.",
     },
     "chat_template_kwargs": {
         "type": JsonObject(),
@@ -54,9 +77,14 @@ _FLAGS: dict[str, dict[str, Any]] = {
         "show_default": True,
         "help": "What becomes of a chat that is longer than a row. Text is always split.",
     },
+    "data_fields": {
+        "type": FieldNames(),
+        "default": "",
+        "help": "Read only these fields of a record, renamed as in prompt=problem,completion=solution.",
+    },
     "skip_bad_records": {"is_flag": True, "help": "Skip and count malformed records instead of stopping."},
     "data_encoding": {
-        "metavar": "NAME",
+        "type": Encoding(),
         "help": "The encoding of files that are not Unicode, such as cp1252.",
     },
 }

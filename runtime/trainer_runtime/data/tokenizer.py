@@ -1,4 +1,17 @@
-"""A checkpoint's tokenizer."""
+"""A checkpoint's tokenizer, with what its side files say about special tokens; or plain bytes."""
+
+import codecs
+import json
+from bisect import bisect_left, bisect_right
+from collections.abc import Sequence
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+import tokenizers
+
+from trainer_runtime.data.problems import printable
+from trainer_runtime.errors import UserError
 
 # All that this package reads of a checkpoint, as patterns for a download.
 TOKENIZER_FILES = (
@@ -11,3 +24,165 @@ TOKENIZER_FILES = (
     "chat_template.json",
     "additional_chat_templates/*.jinja",
 )
+
+Span = tuple[int, int]
+
+
+def read_settings(folder: Path, name: str) -> dict[str, Any]:
+    """A JSON side file. Most are optional."""
+    try:
+        settings = json.loads((folder / name).read_bytes())
+        if not isinstance(settings, dict):
+            raise ValueError("it is not a JSON object")
+    except FileNotFoundError:
+        return {}
+    except (OSError, ValueError, RecursionError) as error:
+        raise UserError(f"Cannot read {folder / name}: {error}. Copy or download it again.") from error
+    return settings
+
+
+def text_settings(folder: Path) -> dict[str, Any]:
+    """config.json, with the language model's part of a multimodal one at the top."""
+    config = read_settings(folder, "config.json")
+    nested = config.get("text_config")
+    return config | {key: value for key, value in nested.items() if value is not None} if nested else config
+
+
+class Tokenizer:
+    """Text as its UTF-8 bytes, for a model that has no tokenizer."""
+
+    def __init__(self) -> None:
+        self.size = 256
+        self.special_tokens: dict[str, Any] = {}  # variables of a chat template
+        self.opening: list[int] = []  # what a text starts with
+        self.document_end: list[int] = []
+        self.answer_end: list[int] = []
+        self.stops: dict[int, str] = {}  # the tokens at which generation stops
+
+    def encode(self, texts: Sequence[str]) -> list[np.ndarray]:
+        return [np.frombuffer(text.encode(), np.uint8).astype(np.int32) for text in texts]
+
+    def encode_with_spans(
+        self, texts: Sequence[str], spans: Sequence[Sequence[Span]]
+    ) -> list[tuple[np.ndarray, list[Span]]]:
+        """Also turns each text's spans of characters into the spans of the tokens that overlap them."""
+        return [
+            (ids, [(len(text[:start].encode()), len(text[:end].encode())) for start, end in its_spans])
+            for text, ids, its_spans in zip(texts, self.encode(texts), spans, strict=True)
+        ]
+
+    def pieces(self, ids: Sequence[int]) -> list[str]:
+        """Each token's text. A character of several tokens belongs to the last of them."""
+        decoder = codecs.getincrementaldecoder("utf-8")("replace")
+        return [decoder.decode(bytes([it])) if it < self.size else f"<{it}>" for it in ids]
+
+
+class CheckpointTokenizer(Tokenizer):
+    def __init__(self, folder: Path) -> None:
+        super().__init__()
+        self._backend = _load(folder)
+        settings = read_settings(folder, "tokenizer_config.json")
+        named = {**settings}
+        if "added_tokens_decoder" not in settings:  # the older layout
+            named |= read_settings(folder, "special_tokens_map.json")
+        self.special_tokens = _special_tokens(named)
+        self._add_missing_tokens(settings.get("added_tokens_decoder") or {})
+        self.size = self._backend.get_vocab_size()
+
+        sample = self._backend.encode("a")
+        is_added = [*sample.special_tokens_mask, 0]
+        self.opening = sample.ids[: is_added.index(0)]
+        # It has told us what it adds. It would also trim the white space from offsets.
+        self._backend.post_processor = None
+        self._find_ends(folder)
+
+    def _add_missing_tokens(self, listed: dict[str, Any]) -> None:
+        """tokenizer_config.json may list tokens that tokenizer.json lacks, and transformers honours them."""
+        known = {token.content for token in self._backend.get_added_tokens_decoder().values()}
+        flags = ("content", "single_word", "lstrip", "rstrip", "normalized", "special")
+        for _, token in sorted(listed.items(), key=lambda item: int(item[0])):
+            if token["content"] not in known:
+                known.add(token["content"])
+                self._backend.add_tokens(
+                    [tokenizers.AddedToken(**{f: token[f] for f in flags if f in token})]
+                )
+        for name in self.special_tokens.values():
+            if name not in known and self._backend.token_to_id(name) is not None:
+                self._backend.add_special_tokens([name])
+
+    def _find_ends(self, folder: Path) -> None:
+        added = {number: token.content for number, token in self._backend.get_added_tokens_decoder().items()}
+
+        def named(variable: str) -> list[int]:
+            return [number for number, text in added.items() if text == self.special_tokens.get(variable)]
+
+        def numbered(settings: dict[str, Any]) -> list[int]:
+            numbers = settings.get("eos_token_id")
+            return [it for it in (numbers if isinstance(numbers, list) else [numbers]) if it in added]
+
+        # Chat models call their end of turn "eos". Qwen's keep the end of a pretraining document as "pad".
+        end_of_text = [number for number in named("pad_token") if added[number] == "<|endoftext|>"]
+        of_model, of_tokenizer = numbered(text_settings(folder)), named("eos_token")
+        of_generation = numbered(read_settings(folder, "generation_config.json"))
+        self.document_end = (end_of_text + of_model + of_tokenizer)[:1]
+        self.answer_end = (of_tokenizer + of_generation + of_model)[:1]
+        self.stops = {number: added[number] for number in of_tokenizer + of_generation + of_model}
+
+    def encode(self, texts: Sequence[str]) -> list[np.ndarray]:
+        return [np.array(encoding.ids, np.int32) for encoding in self._backend.encode_batch_fast(texts)]
+
+    def encode_with_spans(
+        self, texts: Sequence[str], spans: Sequence[Sequence[Span]]
+    ) -> list[tuple[np.ndarray, list[Span]]]:
+        return [
+            (np.array(encoding.ids, np.int32), [_overlapping(encoding, span) for span in its_spans])
+            for encoding, its_spans in zip(self._backend.encode_batch(texts), spans, strict=True)
+        ]
+
+    def pieces(self, ids: Sequence[int]) -> list[str]:
+        stream = tokenizers.decoders.DecodeStream(skip_special_tokens=False)
+        return [(stream.step(self._backend, it) or "") if it < self.size else f"<{it}>" for it in ids]
+
+
+def load_tokenizer(folder: Path | None) -> Tokenizer:
+    if folder is None:
+        return Tokenizer()
+    try:
+        return CheckpointTokenizer(folder)
+    except (KeyError, TypeError, ValueError, AttributeError) as error:
+        raise UserError(
+            printable(f"The tokenizer's settings in {folder} are malformed ({error!r}). Download them again.")
+        ) from error
+
+
+def _load(folder: Path) -> tokenizers.Tokenizer:
+    path = folder / "tokenizer.json"
+    if not path.exists():
+        raise UserError(
+            f"{folder} has no tokenizer.json, which text needs. Copy the model's own there (transformers' "
+            "save_pretrained writes one from older tokenizer files), or give the data as input_ids."
+        )
+    try:
+        backend = tokenizers.Tokenizer.from_buffer(path.read_bytes())
+    except Exception as error:  # the library raises no narrower kind
+        raise UserError(printable(f"Cannot read {path}: {error}. Copy or download it again.")) from error
+    # These are saved along with a tokenizer that was last used with them.
+    backend.no_truncation()
+    backend.no_padding()
+    if getattr(backend.model, "dropout", None):
+        backend.model.dropout = None
+    return backend
+
+
+def _special_tokens(settings: dict[str, Any]) -> dict[str, str]:
+    extra = settings.get("extra_special_tokens")
+    candidates = {name: value for name, value in settings.items() if name.endswith("_token")}
+    candidates |= extra if isinstance(extra, dict) else {}
+    texts = {name: it.get("content") if isinstance(it, dict) else it for name, it in candidates.items()}
+    return {name: text for name, text in texts.items() if isinstance(text, str)}
+
+
+def _overlapping(encoding: Any, span: Span) -> Span:
+    positions = range(len(encoding))
+    first = bisect_right(positions, span[0], key=lambda position: encoding.token_to_chars(position)[1])
+    return first, bisect_left(positions, span[1], key=lambda position: encoding.token_to_chars(position)[0])

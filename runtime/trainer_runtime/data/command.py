@@ -1,0 +1,96 @@
+"""The `data` command: shows files as a model will be trained on them."""
+
+import json
+import os
+import sys
+from collections.abc import Iterator
+from itertools import groupby
+
+import click
+import numpy as np
+
+from trainer_runtime.data.corpus import Corpus, load_corpus
+from trainer_runtime.data.options import DataOptions, with_data_options
+from trainer_runtime.data.problems import printable
+from trainer_runtime.data.tokenizer import TOKENIZER_FILES, Tokenizer, load_tokenizer, text_settings
+from trainer_runtime.hub import model_folder
+from trainer_runtime.program import NO_TARGET
+
+_ANY_VOCABULARY = 2**31 - 1
+_LONGEST_RUN = 400  # tokens shown of one stretch of targets or of context
+_TARGET_SHADES = ("green", "bright_green")  # in turn, so that each token can be seen
+
+
+@click.command("data", short_help="Show the tokens, the loss mask and the counts of data files.")
+@click.argument("model")
+@click.argument("files", metavar="FILE...", nargs=-1, required=True)
+@click.option("--jsonl", is_flag=True, help="Print every document's input_ids and labels, one a line.")
+@click.option(
+    "--seq-len",
+    "--seq_len",
+    type=click.IntRange(2, 2**31 - 1),
+    default=32768,
+    show_default=True,
+    help="Tokens in a row.",
+)
+@click.option(
+    "--show", type=click.IntRange(0), default=3, show_default=True, help="Documents to show of each file."
+)
+@with_data_options
+def data_command(
+    model: str, files: tuple[str, ...], jsonl: bool, seq_len: int, show: int, data_options: DataOptions
+) -> None:
+    """Show FILEs (files, folders or globs) as MODEL will be trained on them.
+
+    MODEL is a Hugging Face folder or hub id; only its tokenizer files are read.
+    """
+    folder = model_folder(model, TOKENIZER_FILES)
+    has_tokenizer = (folder / "tokenizer.json").exists()
+    vocab_size = text_settings(folder).get("vocab_size")
+    if not isinstance(vocab_size, int):
+        vocab_size = load_tokenizer(folder).size if has_tokenizer else _ANY_VOCABULARY
+    corpus = load_corpus(files, folder, seq_len=seq_len, vocab_size=vocab_size, options=data_options)
+    if jsonl:
+        for document in corpus.index:
+            tokens, labels = corpus.entry.read(document)
+            click.echo(json.dumps({"input_ids": tokens.tolist(), "labels": labels.tolist()}))
+    else:
+        _show(corpus, load_tokenizer(folder) if has_tokenizer else None, show)
+    click.echo(corpus.pack(shuffle=True).describe(), err=True)
+
+
+def _show(corpus: Corpus, tokenizer: Tokenizer | None, per_file: int) -> None:
+    colour = sys.stdout.isatty() and not os.environ.get("NO_COLOR")
+    files = corpus.index["file"]
+    rank_in_file = np.arange(len(files)) - np.searchsorted(files, files)
+    if per_file:
+        click.echo(f"Targets are {'green' if colour else 'between [[ and ]]'}.", err=True)
+    for document in corpus.index[rank_in_file < per_file]:
+        origin = corpus.origin(document["file"], document["line"])
+        heading = f"--- {origin}: {document['length']:,} tokens, {document['targets']:,} targets"
+        _echo(click.style(heading, bold=True) if colour else heading)
+        _echo("".join(_stretches(*corpus.entry.read(document), tokenizer, colour)) + "\n")
+
+
+def _stretches(
+    tokens: np.ndarray, labels: np.ndarray, tokenizer: Tokenizer | None, colour: bool
+) -> Iterator[str]:
+    pieces = tokenizer.pieces(tokens.tolist()) if tokenizer else [f"{token} " for token in tokens]
+    is_target = labels != NO_TARGET
+    is_target[0] = False
+    for trained, run in groupby(zip(is_target.tolist(), pieces, strict=True), key=lambda pair: pair[0]):
+        texts = [printable(piece) for _, piece in run]
+        if (hidden := len(texts) - _LONGEST_RUN) > _LONGEST_RUN // 4:
+            texts[_LONGEST_RUN // 2 : -_LONGEST_RUN // 2] = [f" [... {hidden:,} tokens ...] "]
+        if not colour:
+            yield f"[[{''.join(texts)}]]" if trained else "".join(texts)
+        elif trained:
+            yield from (click.style(text, fg=_TARGET_SHADES[n % 2]) for n, text in enumerate(texts))
+        else:
+            yield click.style("".join(texts), dim=True)
+
+
+def _echo(text: str) -> None:
+    """A terminal that cannot show a character shows its escape."""
+    encoding = sys.stdout.encoding or "utf-8"
+    click.echo(text.encode(encoding, "backslashreplace").decode(encoding))
