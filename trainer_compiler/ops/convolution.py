@@ -8,6 +8,16 @@ from dataclasses import dataclass
 import numpy as np
 
 from trainer_compiler.ir import Builder, Gradients, Node, Operator, Type, require
+from trainer_compiler.ops.implementation import (
+    Call,
+    Implementation,
+    Kernel,
+    Op,
+    Tensors,
+    ceil_div,
+    implements,
+)
+from trainer_runtime.tensor import Tensor
 
 
 def _windows(u: np.ndarray, taps: int, documents: np.ndarray) -> list[np.ndarray]:
@@ -75,3 +85,73 @@ class ConvSiluBackward(Operator):
             du += later * tap
         dweight = np.stack([(dx * window).sum(axis=0, dtype=np.float64) for window in windows], axis=1)
         return du, dweight.astype(u.dtype)
+
+
+class _PortableConvolution(Implementation[Op]):
+    tier = "portable"
+    proven = False
+    header = "portable/convolution.cuh"
+    threads = 128
+    width: int  # channels per thread
+    batch: int  # rows that a thread loads at once
+    strip: int  # tokens per block
+    min_blocks: int
+
+    def obstacle(self) -> str | None:
+        u = self.inputs[0]
+        if u.dtype != "bf16" or u.shape[1] % 8:
+            return "the convolution takes bf16, and a multiple of 8 channels"
+        return None
+
+    @property
+    def strips(self) -> int:
+        return ceil_div(self.inputs[0].shape[0], self.strip)
+
+    def walk(self, function: str, **arguments: Tensor) -> Call:
+        tokens, (channels, taps) = self.inputs[0].shape[0], self.inputs[1].shape
+        config = {
+            "channels": channels,
+            "taps": taps,
+            "width": self.width,
+            "strip": self.strip,
+            "batch": self.batch,
+        }
+        kernel = Kernel(self.header, function, config, self.threads, min_blocks=self.min_blocks)
+        blocks = self.strips * ceil_div(channels, self.threads * self.width)
+        return kernel.launch(blocks, **arguments, tokens=tokens)
+
+
+@implements(ConvSilu)
+class PortableConvSilu(_PortableConvolution[ConvSilu]):
+    width, batch, strip, min_blocks = 4, 8, 64, 6
+
+    def calls(self, inputs: Tensors, outputs: Tensors, workspace: Tensors) -> Sequence[Call]:
+        u, weight, documents = inputs
+        return [self.walk("convolution::forward", u=u, weight=weight, documents=documents, y=outputs[0])]
+
+
+@implements(ConvSiluBackward)
+class PortableConvSiluBackward(_PortableConvolution[ConvSiluBackward]):
+    # With the three tokens that four taps add, a strip is a whole number of batches.
+    width, batch, strip, min_blocks = 4, 8, 253, 4
+
+    def workspace(self) -> Sequence[Type]:
+        return (Type("f32", (self.strips, self.inputs[1].size)),)
+
+    def calls(self, inputs: Tensors, outputs: Tensors, workspace: Tensors) -> Sequence[Call]:
+        (u, weight, documents, dy), (du, dweight), (partial_sums,) = inputs, outputs, workspace
+        operands = {
+            "u": u,
+            "weight": weight,
+            "documents": documents,
+            "dy": dy,
+            "du": du,
+            "partial_sums": partial_sums,
+        }
+        config = {"channels": weight.shape[0], "taps": weight.shape[1]}
+        total = Kernel(self.header, "convolution::sum_strips", config, self.threads)
+        blocks = ceil_div(weight.size, self.threads)
+        return [
+            self.walk("convolution::backward", **operands),
+            total.launch(blocks, partial_sums=partial_sums, dweight=dweight, strips=self.strips),
+        ]

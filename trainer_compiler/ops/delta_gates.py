@@ -8,6 +8,19 @@ from dataclasses import dataclass
 import numpy as np
 
 from trainer_compiler.ir import Builder, Gradients, Node, Operator, Type, require, wide
+from trainer_compiler.ops.implementation import (
+    Call,
+    Implementation,
+    Kernel,
+    Op,
+    Tensors,
+    ceil_div,
+    implements,
+)
+
+HEADER = "portable/delta_gates.cuh"
+THREADS = 256
+STRIP = 32  # tokens whose share of the weights' gradients one thread sums
 
 
 def _softplus(x: np.ndarray) -> np.ndarray:
@@ -59,3 +72,44 @@ class DeltaGatesBackward(Operator):
         da_log = (dsoftplus * _softplus(a + dt_bias)).sum(axis=0, dtype=np.float64)
         ddt_bias = da.sum(axis=0, dtype=np.float64)
         return np.hstack([db, da]), da_log.astype(ba.dtype), ddt_bias.astype(ba.dtype)
+
+
+class _PortableGates(Implementation[Op]):
+    tier = "portable"
+    proven = False
+
+    def obstacle(self) -> str | None:
+        return None if self.inputs[0].dtype == "bf16" else "the gates take bf16"
+
+    def kernel(self, function: str) -> Kernel:
+        return Kernel(
+            HEADER, f"delta_gates::{function}", {"heads": self.inputs[1].size, "strip": STRIP}, THREADS
+        )
+
+
+@implements(DeltaGates)
+class PortableDeltaGates(_PortableGates[DeltaGates]):
+    def calls(self, inputs: Tensors, outputs: Tensors, workspace: Tensors) -> Sequence[Call]:
+        (ba, a_log, dt_bias), (beta, g) = inputs, outputs
+        operands = {"ba": ba, "a_log": a_log, "dt_bias": dt_bias, "beta": beta, "g": g}
+        return [self.kernel("forward").launch(ceil_div(g.size, THREADS), **operands, tokens=g.shape[0])]
+
+
+@implements(DeltaGatesBackward)
+class PortableDeltaGatesBackward(_PortableGates[DeltaGatesBackward]):
+    def workspace(self) -> Sequence[Type]:
+        tokens, columns = self.inputs[0].shape
+        return (Type("f32", (ceil_div(tokens, STRIP), columns)),)
+
+    def calls(self, inputs: Tensors, outputs: Tensors, workspace: Tensors) -> Sequence[Call]:
+        (ba, a_log, dt_bias, dbeta, dg), (dba, da_log, ddt_bias), (partial_sums,) = inputs, outputs, workspace
+        (tokens, heads), strips = dg.shape, partial_sums.shape[0]
+        operands = {"ba": ba, "a_log": a_log, "dt_bias": dt_bias, "dbeta": dbeta, "dg": dg, "dba": dba}
+        return [
+            self.kernel("backward").launch(
+                ceil_div(strips * heads, THREADS), **operands, partial_sums=partial_sums, tokens=tokens
+            ),
+            self.kernel("sum_strips").launch(
+                2 * heads, partial_sums=partial_sums, da_log=da_log, ddt_bias=ddt_bias, strips=strips
+            ),
+        ]

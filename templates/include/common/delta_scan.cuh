@@ -1,0 +1,232 @@
+// The delta rule's recurrences over the chunks. The state's value features never mix, so a block takes one
+// slice of one head. Its first warpgroup keeps that slice in registers, transposed: then every product has
+// its left operand in registers and its right one in shared memory, and no warp needs another's results.
+// The other threads copy chunks in and results out. All meet once per chunk.
+#pragma once
+
+#include "common/delta_chunk.cuh"
+
+namespace tc::delta {
+namespace scanning {
+
+enum class Pass {
+  kOutputs,    // forwards, writing out
+  kStates,     // forwards, writing the errors and the state that each chunk finds
+  kGradients,  // backwards, writing dv and the gradient of the state that each chunk leaves
+};
+
+template <class Config>
+struct Stage {
+  KeyTile<Config> q, k;
+  SliceTile values;  // of v, or of dout
+  SquareTile inverse, scores;
+  ScanGates gates;
+};
+
+template <class Config>
+struct Results {
+  SliceTile values;
+  StateTile<Config> state;
+};
+
+template <class Config>
+struct Storage {
+  Stage<Config> stages[Config::stages];
+  Results<Config> results[2];
+  uint64_t barriers[Config::stages];
+};
+
+template <class Config>
+using State = Accumulator<16, Config::key_dim>;
+using Values = Accumulator<16, kChunk>;  // a warp's value features, by tokens
+using PackedValues = Operand<16, kChunk>;
+
+// x * factors[token] + y.
+TC_DEVICE Values scaled(Values x, const float* factors, Values y) {
+#pragma unroll
+  for (int block = 0; block < kChunk / 8; ++block) {
+    float pair[2];
+    load(pair, factors + x.column(block));
+#pragma unroll
+    for (int i = 0; i < 4; ++i) x.at[0][block][i] = fmaf(x.at[0][block][i], pair[i % 2], y.at[0][block][i]);
+  }
+  return x;
+}
+
+TC_DEVICE Values scaled(const Values& x, const float* factors) {
+  Values nothing;
+  nothing.fill(-0.0f);
+  return scaled(x, factors, nothing);
+}
+
+TC_DEVICE Values negated(Values x) {
+  x.for_each([](float& value, int, int) { value = -value; });
+  return x;
+}
+
+TC_DEVICE PackedValues read_values(SliceTile& tile) {
+  PackedValues values;
+  load(values, tile.at(0, warp_row()).transposed());
+  return values;
+}
+
+template <int Columns>
+TC_DEVICE void decay_across(Accumulator<16, Columns>& state, const ScanGates& gates) {
+  const float across = gates.carried[kChunk - 1];
+  state.for_each([&](float& value, int, int) { value *= across; });
+}
+
+// errors = inverse (v - key_read K S);  out = query_read Q S + scores errors;
+// S = across S + K^T (write errors).
+template <Pass pass, class Tier, class Config>
+TC_DEVICE void step_forwards(State<Config>& state, Stage<Config>& in, Results<Config>& results) {
+  constexpr bool outputs = pass == Pass::kOutputs;
+  const auto packed_state = to_operand(state);
+  Values recalled, out, errors;
+  Tier::template multiply<Config::key_dim>(recalled, packed_state, in.k.transposed());
+  if constexpr (outputs) Tier::template multiply<Config::key_dim>(out, packed_state, in.q.transposed());
+  else Tier::store(results.state.at(warp_row(), 0), packed_state);
+  const Values v = to_accumulator(read_values(in.values));
+  decay_across(state, in.gates);
+
+  Tier::template await<outputs>(recalled);
+  const PackedValues residuals = to_operand(scaled(negated(recalled), in.gates.key_read, v));
+  Tier::template multiply<kChunk>(errors, residuals, in.inverse.view());
+  if constexpr (outputs) {
+    Tier::template await<1>(out);
+    out = scaled(out, in.gates.query_read);
+  }
+
+  Tier::template await<0>(errors);
+  const PackedValues packed_errors = to_operand(errors);
+  if constexpr (outputs) Tier::template multiply_add<kChunk>(out, packed_errors, in.scores.view());
+  const PackedValues writes = to_operand(scaled(errors, in.gates.write));
+  Tier::template multiply_add<kChunk>(state, writes, in.k.view());
+  if constexpr (outputs) Tier::template await<1>(out);
+  Tier::store(results.values.at(0, warp_row()).transposed(), outputs ? to_operand(out) : packed_errors);
+  Tier::template await<0>(state);
+}
+
+// dv = inverse^T (scores^T dout + write K dS);  dS = across dS + Q^T (query_read dout) - K^T (key_read dv).
+template <class Tier, class Config>
+TC_DEVICE void step_backwards(State<Config>& dstate, Stage<Config>& in, Results<Config>& results) {
+  const PackedValues dout = read_values(in.values);
+  Values from_out, from_state, dv;
+  Tier::template multiply<kChunk>(from_out, dout, in.scores.transposed());
+  const auto packed_dstate = to_operand(dstate);
+  Tier::template multiply<Config::key_dim>(from_state, packed_dstate, in.k.transposed());
+  Tier::store(results.state.at(warp_row(), 0), packed_dstate);
+  decay_across(dstate, in.gates);
+  const PackedValues dread = to_operand(scaled(to_accumulator(dout), in.gates.query_read));
+  Tier::template multiply_add<kChunk>(dstate, dread, in.q.view());
+
+  Tier::template await<1>(from_out, from_state);
+  const PackedValues derrors = to_operand(scaled(from_state, in.gates.write, from_out));
+  Tier::template multiply<kChunk>(dv, derrors, in.inverse.transposed());
+
+  Tier::template await<0>(dv, dstate);
+  const PackedValues drecalled = to_operand(scaled(negated(dv), in.gates.key_read));
+  Tier::template multiply_add<kChunk>(dstate, drecalled, in.k.view());
+  Tier::store(results.values.at(0, warp_row()).transposed(), to_operand(dv));
+  Tier::template await<0>(dstate);
+}
+
+template <Pass pass, class Tier, class Config>
+TC_DEVICE void compute(Storage<Config>& s, int chunks) {
+  State<Config> state;
+  state.fill(0.0f);
+  for (int step = 0; step < chunks; ++step) {
+    ptx::barrier_sync(1, Config::threads);
+    Stage<Config>& in = s.stages[step % Config::stages];
+    if constexpr (pass == Pass::kGradients) step_backwards<Tier>(state, in, s.results[step % 2]);
+    else step_forwards<pass, Tier>(state, in, s.results[step % 2]);
+    Tier::publish();
+  }
+  ptx::barrier_sync(1, Config::threads);
+}
+
+template <class Global>
+struct Sources {
+  const Global &q, &k, &values, &inverses, &scores;
+  Matrix<const float> gates;
+};
+
+// Stays `stages - 1` chunks ahead of `compute` with its loads, and one behind with its stores.
+template <Pass pass, class Config, class Global>
+TC_DEVICE void copy(Storage<Config>& s, int task, int tokens, const Sources<Global>& from,
+                    const Global& values_out, const Global& states_out) {
+  constexpr int slices = Config::value_dim / kSlice, ahead = Config::stages - 1;
+  const int head = task / slices, slice = task % slices, chunks = ceil_div(tokens, kChunk);
+  const int key_column = head / Config::group * Config::key_dim, value_column = task * kSlice;
+  typename Tier<Global>::template Copier<Config::threads - kWarpgroup, Config::stages> copier(
+      s.barriers, threadIdx.x - kWarpgroup);
+  const auto chunk_at = [&](int step) { return pass == Pass::kGradients ? chunks - 1 - step : step; };
+
+  const auto load_chunk = [&](int step) {
+    if (step < chunks) {
+      Stage<Config>& stage = s.stages[step % Config::stages];
+      const int first = chunk_at(step) * kChunk, record = record_index<Config>(chunk_at(step), head);
+      copier.load(stage.k, from.k, first, key_column, tokens - first);
+      copier.load(stage.values, from.values, first, value_column, tokens - first);
+      copier.load(stage.inverse, from.inverses, record * kChunk, 0);
+      copier.load_record(stage.gates, from.gates.row(record));
+      if constexpr (pass != Pass::kStates) {
+        copier.load(stage.q, from.q, first, key_column, tokens - first);
+        copier.load(stage.scores, from.scores, record * kChunk, 0);
+      }
+    }
+    copier.commit_loads();
+  };
+  const auto store_results = [&](int step) {
+    Results<Config>& results = s.results[step % 2];
+    const int first = chunk_at(step) * kChunk;
+    const int row = slice_row<Config>(record_index<Config>(chunk_at(step), head), slice);
+    if constexpr (pass == Pass::kStates) copier.store(values_out, row, 0, results.values);
+    else copier.store(values_out, first, value_column, results.values, tokens - first);
+    if constexpr (pass != Pass::kOutputs) copier.store(states_out, row, 0, results.state);
+  };
+
+  for (int step = 0; step < ahead; ++step) load_chunk(step);
+  for (int step = 0; step <= chunks; ++step) {
+    copier.template await_loads<ahead - 1>();
+    ptx::barrier_sync(1, Config::threads);
+    load_chunk(step + ahead);
+    if (step > 0) store_results(step - 1);
+    copier.await_stores();
+  }
+}
+
+template <Pass pass, class Config, class Global>
+TC_DEVICE void scan(int task, int tokens, const Sources<Global>& from, const Global& values_out,
+                    const Global& states_out) {
+  static_assert(Config::threads > kWarpgroup && sizeof(Storage<Config>) <= Config::shared_bytes);
+  auto& s = shared_storage<Storage<Config>>();
+  if (threadIdx.x < kWarpgroup) compute<pass, Tier<Global>>(s, ceil_div(tokens, kChunk));
+  else copy<pass>(s, task, tokens, from, values_out, states_out);
+}
+
+}  // namespace scanning
+
+// A block for each slice of each head.
+template <class Config, class Global>
+TC_DEVICE void scan_outputs(const Global& q, const Global& k, const Global& v, const Global& inverses,
+                            const Global& scores, Matrix<const float> gates, const Global& out, int tokens) {
+  using namespace scanning;
+  scan<Pass::kOutputs, Config, Global>(blockIdx.x, tokens, {q, k, v, inverses, scores, gates}, out, out);
+}
+
+// The states and their gradients do not depend on each other, so they are found side by side: by the grid's
+// first and second row of blocks.
+template <class Config, class Global>
+TC_DEVICE void scan_both_ways(const Global& q, const Global& k, const Global& v, const Global& dout,
+                              const Global& inverses, const Global& scores, Matrix<const float> gates,
+                              const Global& errors, const Global& states, const Global& dv,
+                              const Global& dstates, int tokens) {
+  using namespace scanning;
+  const Sources<Global> forwards{q, k, v, inverses, scores, gates};
+  const Sources<Global> backwards{q, k, dout, inverses, scores, gates};
+  if (blockIdx.y == 0) scan<Pass::kGradients, Config>(blockIdx.x, tokens, backwards, dv, dstates);
+  else scan<Pass::kStates, Config>(blockIdx.x, tokens, forwards, errors, states);
+}
+
+}  // namespace tc::delta

@@ -1,0 +1,196 @@
+"""The delta rule's kernels, against the token-by-token recurrence in float64."""
+
+from dataclasses import replace
+from functools import partial
+
+import numpy as np
+import pytest
+
+from tests.support.compare import assert_close
+from tests.support.delta_rule import RAGGED, RESULTS, random_inputs, recurrence, with_document_changed
+from tests.support.far_apart import run_far_apart
+from tests.support.lowering import HOPPER, candidates
+from tests.support.operators import compare_output, documents, on_both_backends, run_operator
+from trainer_compiler.ir import Type
+from trainer_compiler.ops.delta_rule import DeltaRule, DeltaRuleBackward
+
+# Each result is some four roundings to bf16 away from the inputs, at 1.7e-3 each.
+TOLERANCE = 6e-3
+A100_SHARED_BYTES = 163 << 10
+
+on_each_tier = pytest.mark.parametrize("tier", ["portable"])
+
+
+def run(inputs, backend, tier, sizes=(128, 128), runner=run_operator):
+    arrays = list(inputs.values())
+    forward = runner(DeltaRule(*sizes), arrays[:6], backend, tier)
+    backward = runner(DeltaRuleBackward(*sizes), arrays, backend, tier)
+    return dict(zip(RESULTS, (*forward, *backward), strict=True))
+
+
+def varied(workspace_limit=2**31, **card):
+    """A runner that gives the tier's implementation less workspace, or another card."""
+
+    def runner(operator, arrays, backend, tier):
+        def make(operator, types, target):
+            kind = type(candidates(operator, types, target, tier)[0])
+            return kind(operator, types, replace(target, **card), workspace_limit)
+
+        return run_operator(operator, arrays, backend, implementation=make)
+
+    return runner
+
+
+def check(inputs, backend, tier, sizes=(128, 128), negligible=()):
+    """`negligible` results are exactly, or in fp32 as good as, zero."""
+    expected = recurrence(**inputs, key_dim=sizes[0])
+    for name, actual in run(inputs, backend, tier, sizes).items():
+        if name in negligible:
+            assert np.abs(expected[name]).max() < 1e-38
+            assert np.abs(actual.astype(np.float64)).max() < 1e-17, name
+        else:
+            compare_output(actual, expected[name], TOLERANCE, name)
+
+
+def assert_same_bits(first, second):
+    assert [name for name in RESULTS if first[name].tobytes() != second[name].tobytes()] == []
+
+
+@on_both_backends
+@on_each_tier
+@pytest.mark.parametrize(
+    "lengths",
+    [RAGGED, (400,), (64, 64, 128), (2,), (70, *[1] * 70)],
+    ids=["ragged", "long", "aligned", "tiny", "padded"],
+)
+def test_documents(backend, tier, lengths):
+    check(random_inputs(documents(*lengths)), backend, tier)
+
+
+@on_both_backends
+@on_each_tier
+@pytest.mark.parametrize(("key_heads", "value_heads"), [(2, 6), (2, 2), (1, 5)])
+def test_head_counts(backend, tier, key_heads, value_heads):
+    check(random_inputs(documents(100, 50), key_heads, value_heads), backend, tier)
+
+
+@on_both_backends
+def test_heads_of_64(backend):
+    check(random_inputs(documents(100, 50), 1, 2, 64, 64), backend, "portable", (64, 64))
+
+
+@on_both_backends
+@on_each_tier
+@pytest.mark.parametrize(
+    ("gate", "value", "negligible"),
+    [
+        ("g", 0, ()),
+        ("g", -1e-6, ()),
+        ("g", -30, ()),
+        ("g", -100, ("dg",)),
+        ("beta", 0, ("out", "dq", "dk", "dv", "dg")),
+        ("beta", 1e-9, ()),
+        ("beta", 1, ()),
+    ],
+)
+def test_extreme_gates(backend, tier, gate, value, negligible):
+    inputs = random_inputs(documents(140, 20))
+    inputs[gate][:] = value
+    check(inputs, backend, tier, negligible=negligible)
+
+
+@on_both_backends
+@on_each_tier
+def test_extreme_gates_mixed(backend, tier):
+    inputs, rng = random_inputs(documents(140, 60)), np.random.default_rng(1)
+    shape = inputs["g"].shape
+    inputs["g"][:] = rng.choice([0, -1e-6, -30, -100, -1e30], shape, p=[0.45, 0.45, 0.04, 0.03, 0.03])
+    inputs["beta"][:] = rng.choice([0, 1e-9, 0.5, 1], shape)
+    check(inputs, backend, tier)
+
+
+@on_both_backends
+@on_each_tier
+def test_rows_of_any_norm(backend, tier):
+    inputs = random_inputs(documents(140))
+    for name in "q", "k":
+        inputs[name][::3] *= 1e4
+        inputs[name][1::7] *= 1e-4
+        inputs[name][5] = 0
+    check(inputs, backend, tier)
+
+
+@on_both_backends
+@on_each_tier
+@pytest.mark.parametrize("tokens", [500, pytest.param(8000, marks=pytest.mark.slow)])
+def test_one_token_over_and_over(backend, tier, tokens):
+    """Identical keys make the triangular system as badly conditioned as it can be."""
+    inputs = random_inputs(documents(tokens))
+    for name in "q", "k", "v":
+        inputs[name][:] = inputs[name][0]
+    inputs["g"][:], inputs["beta"][:] = (-1e-6, -0.02), (1, 0.5)
+    expected = recurrence(**inputs)
+    for name, actual in run(inputs, backend, tier).items():
+        # dv is a difference of sums over up to 64 tokens, whose rounding is √64 times a single token's.
+        cancels = name not in ("out", "dq")  # the others are made from dv
+        assert_close(actual, expected[name], 8 * TOLERANCE if cancels else TOLERANCE, name)
+
+
+@on_both_backends
+@on_each_tier
+@pytest.mark.parametrize("changed", [3, 5])
+def test_a_document_leaves_the_others_bits_alone(backend, tier, changed):
+    inputs = random_inputs(documents(*RAGGED))
+    other_inputs, others = with_document_changed(inputs, changed)
+    before, after = run(inputs, backend, tier), run(other_inputs, backend, tier)
+    for name in RESULTS:
+        assert np.array_equal(before[name][others], after[name][others]), name
+        assert not np.array_equal(before[name], after[name]), name
+
+
+@on_both_backends
+@on_each_tier
+def test_the_bits_depend_on_neither_the_run_nor_the_memory(backend, tier):
+    again = partial(run, random_inputs(documents(200, 70), 2, 6), backend, tier)
+    first = again()
+    assert_same_bits(first, again())
+    assert_same_bits(first, again(runner=varied(workspace_limit=0, shared_bytes=A100_SHARED_BYTES)))
+
+
+@on_both_backends
+@on_each_tier
+def test_offsets_past_32_bits(backend, tier):
+    again = partial(run, random_inputs(documents(100, 30)), backend, tier)
+    assert_same_bits(again(), again(runner=run_far_apart))
+
+
+@on_both_backends
+@on_each_tier
+@pytest.mark.parametrize("gate", ["g", "beta"])
+def test_a_nan_gate_is_not_hidden(backend, tier, gate):
+    inputs = random_inputs(documents(70))
+    inputs[gate][3, 0] = np.nan
+    results = run(inputs, backend, tier)
+    assert np.isnan(results["out"][3, 0])
+    assert np.isnan(results["dq"][3, 0])
+
+
+def backward_types(tokens=32768, key_heads=16, value_heads=48, head=128):
+    keys, values = Type("bf16", (tokens, key_heads * head)), Type("bf16", (tokens, value_heads * head))
+    gate = Type("f32", (tokens, value_heads))
+    return [keys, keys, values, gate, gate, Type("i32", (2, tokens)), values]
+
+
+@pytest.mark.parametrize("limit", [3 * 10**9, 10**9, 2 * 10**8])
+def test_the_workspace_keeps_to_its_limit(limit):
+    operator, types = DeltaRuleBackward(128, 128), backward_types()
+    for default in candidates(operator, types, HOPPER):
+        workspace = type(default)(operator, types, HOPPER, limit).workspace()
+        assert limit / 2 < sum(buffer.nbytes for buffer in workspace) <= limit
+
+
+def test_shapes_and_cards_out_of_reach_have_no_candidate():
+    assert not candidates(DeltaRuleBackward(96, 96), backward_types(head=96), HOPPER)
+    assert not candidates(
+        DeltaRuleBackward(128, 128), backward_types(), replace(HOPPER, shared_bytes=99 << 10)
+    )
