@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import math
-from dataclasses import dataclass, replace
+from dataclasses import dataclass, field, replace
 from typing import Literal
 
 import ml_dtypes
@@ -31,6 +31,7 @@ class Tensor:
     dtype: DType
     shape: tuple[int, ...]
     pitch: int
+    buffer: int = field(default=-1, compare=False)  # its index in `Program.buffers`
 
     @property
     def size(self) -> int:

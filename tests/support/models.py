@@ -1,0 +1,67 @@
+"""Small random checkpoints that transformers writes, and Programs and packages for them."""
+
+import subprocess
+import sys
+
+from trainer_compiler import pipeline
+from trainer_compiler.spec import load_model, make_job
+
+# Awkward on purpose: nothing is a power of two, and value heads outnumber key heads.
+AWKWARD = {
+    "vocab_size": 101,
+    "hidden_size": 36,
+    "intermediate_size": 50,
+    "num_attention_heads": 6,
+    "num_key_value_heads": 2,
+}
+CONFIGS = {
+    "llama": AWKWARD | {"num_hidden_layers": 2},
+    "qwen3": AWKWARD | {"num_hidden_layers": 2, "head_dim": 10},
+    "qwen3_5": AWKWARD
+    | {
+        "num_hidden_layers": 3,
+        "layer_types": ["linear_attention", "full_attention", "linear_attention"],
+        "head_dim": 24,
+        "linear_num_key_heads": 2,
+        "linear_num_value_heads": 6,
+        "linear_key_head_dim": 7,
+        "linear_value_head_dim": 5,
+    },
+}
+
+
+def random_model(architecture, seed=0, **changes):
+    """Every tensor is random, norms too, and the delta rule forgets slowly, so that a lost state shows."""
+    import torch
+    import transformers
+
+    kind = "qwen3_5_text" if architecture == "qwen3_5" else architecture
+    config = transformers.AutoConfig.for_model(kind, **CONFIGS[architecture] | changes)
+    torch.manual_seed(seed)
+    model = transformers.AutoModelForCausalLM.from_config(config, dtype=torch.float32)
+    with torch.no_grad():
+        for name, weight in model.named_parameters():
+            if name.endswith("A_log"):
+                weight.normal_(-3, 0.3)
+            elif weight.dim() == 1:
+                weight.add_(torch.randn_like(weight), alpha=0.3)
+            else:
+                weight.normal_(0, weight.shape[-1] ** -0.5)
+    return model
+
+
+def compile_program(model, gpus="cpu", **flags):
+    """`model` is what the command line takes, and `flags` are `make_job`'s."""
+    return pipeline.compile_job(make_job(load_model(str(model)), gpus, **flags)).program
+
+
+def build_package(model, folder, gpus="cpu", **flags):
+    pipeline.build(make_job(load_model(str(model)), gpus, **flags), folder)
+    return folder
+
+
+def run_python(*arguments, check=True, **options):
+    """Runs `python ARGUMENTS`, such as a package and its command, and captures what it says."""
+    result = subprocess.run([sys.executable, *map(str, arguments)], capture_output=True, text=True, **options)
+    assert not check or result.returncode == 0, result.stderr
+    return result

@@ -1,0 +1,44 @@
+"""transformers and torch's AdamW, run live, as the oracle for whole updates."""
+
+import torch
+import torch.nn.functional as F
+
+
+def summed_loss(model, rows):
+    """One call a document: transformers cannot reset the convolution and the delta rule within a row."""
+    for row in rows:
+        for start in sorted(set(row.documents[0].tolist())):
+            end = row.documents[1, start]
+            targets = torch.tensor(row.targets[start:end], device=model.device).long()
+            if (targets >= 0).any():
+                tokens = torch.tensor(row.tokens[None, start:end], device=model.device).long()
+                yield F.cross_entropy(
+                    model(tokens, use_cache=False).logits[0].float(), targets, reduction="sum"
+                )
+
+
+def backward(model, rows):
+    """Leaves the gradients of the mean loss in the model, and returns that loss."""
+    targets, total = sum(row.num_targets for row in rows), 0.0
+    for loss in summed_loss(model, rows):
+        (loss / targets).backward()
+        total += loss.item()
+    return total / targets
+
+
+def adamw(parameters, learning_rate, adam_epsilon=1e-8):
+    """With our defaults."""
+    parameters = list(parameters)
+    groups = [
+        {"params": [p for p in parameters if p.dim() >= 2], "weight_decay": 0.1},
+        {"params": [p for p in parameters if p.dim() < 2], "weight_decay": 0.0},
+    ]
+    return torch.optim.AdamW(groups, lr=learning_rate, betas=(0.9, 0.95), eps=adam_epsilon)
+
+
+def weights(model):
+    return {name: weight.detach().cpu().numpy().copy() for name, weight in model.named_parameters()}
+
+
+def gradients(model):
+    return {name: weight.grad.float().cpu().numpy().copy() for name, weight in model.named_parameters()}

@@ -1,0 +1,3 @@
+from trainer_compiler.cli import main
+
+main()

@@ -1,0 +1,85 @@
+"""The `trainer-compiler` command."""
+
+from __future__ import annotations
+
+from collections.abc import Sequence
+from pathlib import Path
+from typing import Any, NoReturn
+
+import click
+
+from trainer_compiler.cli.build_options import build_options, job_from_flags
+from trainer_compiler.cli.train import train
+from trainer_compiler.spec import bundled_hardware, bundled_models, load_model
+from trainer_compiler.spec.job import format_size
+from trainer_runtime import __version__
+from trainer_runtime.cli import CONTEXT_SETTINGS, Folder
+from trainer_runtime.command import run_command
+from trainer_runtime.data.command import data_command
+from trainer_runtime.errors import UserError
+
+REPORT_FILES = {"text": "report.txt", "json": "report.json", "html": "report.html"}
+
+
+@click.group(context_settings=CONTEXT_SETTINGS)
+@click.version_option(__version__)
+def compiler() -> None:
+    """Compile a model into a fully sharded CUDA trainer.
+
+    MODEL is a name from `list`, a spec file, a Hugging Face folder or a hub id.
+    """
+
+
+@compiler.command()
+@click.argument("model")
+@build_options
+@click.option(
+    "--gradient-accumulation-steps",
+    type=int,
+    default=1,
+    metavar="N",
+    help="A build for more than 1 takes any number at `train`.  [default: 1]",
+)
+@click.option("-o", "--output-dir", type=Folder(), help="[default: generated/<model>-<gpus>]")
+@click.option("--plan-only", is_flag=True, help="Write the reports and sources, without nvcc.")
+@click.option("--dump-graphs", is_flag=True, help="Also write the graph after each pass, to graphs/.")
+def build(model: str, output_dir: Path | None, plan_only: bool, dump_graphs: bool, **flags: Any) -> None:
+    """Plan and compile a trainer, and write it as a package that runs with `python DIR`."""
+    from trainer_compiler import pipeline  # SciPy is slow to import, and only planning needs it
+
+    job = job_from_flags(model, flags)
+    folder = output_dir or Path("generated", job.slug)
+    pipeline.build(job, folder, plan_only=plan_only, dump_graphs=dump_graphs)
+    click.echo((folder / REPORT_FILES["text"]).read_text(encoding="utf-8"), nl=False)
+    click.echo(f"Wrote {'the plan' if plan_only else 'the package'} to {folder}", err=True)
+
+
+@compiler.command()
+@click.argument("folder", metavar="DIR", type=Folder())
+@click.option("--format", "form", type=click.Choice(list(REPORT_FILES)), default="text", show_default=True)
+def report(folder: Path, form: str) -> None:
+    """Print the report of a build."""
+    path = folder / REPORT_FILES[form]
+    if not path.is_file():
+        raise UserError(f"{folder} has no {path.name}. Name a folder that `trainer-compiler build` wrote.")
+    click.echo(path.read_text(encoding="utf-8"), nl=False)
+
+
+@compiler.command("list")
+def list_specs() -> None:
+    """List the bundled models and cards."""
+    click.echo("Models")
+    for model in map(load_model, bundled_models()):
+        sizes = f"{len(model.layer_types):>2} layers of {model.hidden_size:>4}"
+        click.echo(f"  {model.name:<14} {model.model_type:<8} {sizes}, {model.seq_len:,} tokens a row")
+    click.echo("Hardware")
+    for card in bundled_hardware():
+        click.echo(f"  {card.name:<14} {card.architecture:<8} {format_size(card.memory_bytes)}")
+
+
+compiler.add_command(train)
+compiler.add_command(data_command, "data")
+
+
+def main(args: Sequence[str] | None = None) -> NoReturn:
+    run_command(compiler, "trainer-compiler", args)

@@ -1,0 +1,50 @@
+"""The flags that `build` and `train` share."""
+
+from __future__ import annotations
+
+from collections.abc import Callable, Mapping
+from typing import Any
+
+import click
+
+from trainer_compiler.spec import JobSpec, load_model, make_job
+from trainer_compiler.spec.job import KERNEL_CHOICES
+
+_OPTIONS = (
+    click.option(
+        "--gpus", default="auto", metavar="NxCARD", help="8xB200, cpu, 4xcpu or auto.  [default: auto]"
+    ),
+    click.option(
+        "--seq-len", type=int, metavar="N", help="Tokens per GPU per micro-step.  [default: the model's]"
+    ),
+    click.option(
+        "--precision",
+        type=click.Choice(["bf16", "fp32"], case_sensitive=False),
+        help="[default: bf16 on GPUs, fp32 on the CPU]",
+    ),
+    click.option(
+        "--memory-budget", metavar="SIZE", help="Per GPU, as 76.9GB.  [default: the card less a reserve]"
+    ),
+    click.option(
+        "--host-memory", default="0", metavar="SIZE", help="Pinned host memory per GPU.  [default: 0]"
+    ),
+    click.option(
+        "--kernels",
+        type=click.Choice(KERNEL_CHOICES, case_sensitive=False),
+        default="auto",
+        help="The tiers that may be chosen.  [default: auto]",
+    ),
+    click.option("--layers", type=int, metavar="N", help="The first N layers only, for experiments."),
+    click.option("--no-fusion", is_flag=True, help="Leave every operator unfused, for comparison."),
+)
+
+
+def build_options(command: Callable[..., Any]) -> Callable[..., Any]:
+    for option in reversed(_OPTIONS):
+        command = option(command)
+    return command
+
+
+def job_from_flags(model: str, flags: Mapping[str, Any]) -> JobSpec:
+    arguments = dict(flags)
+    return make_job(load_model(model), fusion=not arguments.pop("no_fusion"), **arguments)

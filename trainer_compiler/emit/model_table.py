@@ -1,0 +1,53 @@
+"""The table from checkpoint tensors to flat groups, and what a checkpoint must be to fit the build."""
+
+from __future__ import annotations
+
+from collections.abc import Sequence
+
+from trainer_compiler.models import Definition
+from trainer_compiler.models.network import Source
+from trainer_compiler.passes.groups import Group
+from trainer_compiler.spec import JobSpec
+from trainer_compiler.spec.model_sources import IMPLEMENTED
+from trainer_runtime.model_config import flatten_config
+from trainer_runtime.program import CheckpointTensor, Model, Piece
+
+# Settings that may differ between a build and a checkpoint without changing what is computed.
+_FREE = ("architectures", "initializer_range", "max_position_embeddings")
+
+
+def model_table(job: JobSpec, definition: Definition, groups: Sequence[Group]) -> Model:
+    spec = job.model
+    must_match = IMPLEMENTED | {k: v for k, v in flatten_config(spec.to_config()).items() if k not in _FREE}
+    cut = range(len(spec.layer_types), job.source_layers)
+    if cut:
+        for key in ("num_hidden_layers", "layer_types"):
+            must_match.pop(key, None)
+    return Model(
+        name=spec.name,
+        vocab_size=spec.vocab_size,
+        tensors=tuple(tensor for group in groups for tensor in _tensors(group)),
+        prefixes=dict(definition.prefixes),
+        ties=dict(definition.ties),
+        untrained=(
+            *definition.untrained,
+            *([rf"model\.layers\.({'|'.join(map(str, cut))})\..*"] if cut else []),
+        ),
+        config=spec.to_config(),
+        must_match=must_match,
+    )
+
+
+def _tensors(group: Group) -> list[CheckpointTensor]:
+    pieces: dict[Source, list[Piece]] = {}
+    for parameter, start in group.starts.items():
+        for rows in parameter.rows:
+            length = rows.count * rows.width
+            pieces.setdefault(rows.source, []).append(Piece(rows.start * rows.width, start, length))
+            start += length
+    return [
+        CheckpointTensor(
+            s.name, s.shape, group.name, tuple(sorted(p, key=lambda p: p.tensor_start)), s.initialiser
+        )
+        for s, p in pieces.items()
+    ]

@@ -1,0 +1,92 @@
+"""Writes a plan down as a Program."""
+
+from __future__ import annotations
+
+from collections.abc import Iterator, Sequence
+from dataclasses import asdict
+from typing import Any, cast
+
+from trainer_compiler.emit.model_table import model_table
+from trainer_compiler.emit.sources import Sources
+from trainer_compiler.ir import Node, Value
+from trainer_compiler.ops.implementation import KernelCall
+from trainer_compiler.ops.movement import Exchange, HostTransfer
+from trainer_compiler.ops.optimizer import AdamW
+from trainer_compiler.ops.slot_sum import transport_launch
+from trainer_compiler.plan.events import Work, with_events
+from trainer_compiler.plan.planner import Plan
+from trainer_compiler.plan.schedule import Schedule
+from trainer_compiler.plan.streams import stream_of
+from trainer_runtime.program import Collective, Compute, Job, ParameterGroup, Ports, Program, Transfer
+from trainer_runtime.tensor import Tensor
+
+
+def emit_program(plan: Plan, sources: Sources) -> Program:
+    """Also adds, to `sources`, every kernel that the Program launches."""
+    job, training, evaluation = plan.job, plan.training, plan.draft.evaluation
+    graph = training.graph
+
+    def tensor(value: Value) -> Tensor:
+        return plan.memory.tensor(training.storages.of(value))
+
+    def entry(schedule: Schedule, update: bool) -> tuple[Any, ...]:
+        nodes = [node for node in schedule.graph.nodes if (node.phase == "update") == update]
+        return with_events(list(_work(plan, schedule, nodes, sources)))
+
+    entries = {
+        "micro_step": entry(training, False),
+        "update": entry(training, True),
+        "evaluate": entry(evaluation, False),
+    }
+    if not job.hardware.is_cpu:
+        sources.launch(transport_launch())
+    ports = {**graph.inputs, **graph.outputs}
+    updates = (node for node in graph.nodes if isinstance(node.operator, AdamW))
+    return Program(
+        job=Job(
+            card=job.hardware.name,
+            architecture=job.hardware.architecture,
+            ranks=job.ranks,
+            seq_len=job.seq_len,
+            precision=job.precision,
+            accumulation_steps=job.accumulation_steps,
+            model_flops=plan.model_flops,
+            peak_flops=job.hardware.peak_flops,
+            predicted_seconds=plan.predicted_seconds,
+        ),
+        model=model_table(job, plan.draft.model, plan.draft.lowered.groups),
+        arena_bytes=plan.memory.arena_bytes,
+        buffers=tuple(plan.memory.buffers),
+        ports=Ports(**{name: tensor(ports[name]) for name in Ports.__slots__}),
+        groups=tuple(ParameterGroup(node.scope, *map(tensor, node.inputs[:4])) for node in updates),
+        kernels=sources.kernels(),
+        entries=cast(Any, entries),
+    )
+
+
+def label(node: Node) -> str:
+    """Names an instruction for profiles and errors: its phase, and what it defines."""
+    return f"{node.phase} {node.outputs[0].name.removesuffix('.0')}"
+
+
+def _work(plan: Plan, schedule: Schedule, nodes: Sequence[Node], sources: Sources) -> Iterator[Work]:
+    for node in nodes:
+        stream, operator = stream_of(node), node.operator
+        if stream is None:
+            continue
+        inputs, outputs = (
+            tuple(plan.memory.tensor(schedule.storages.of(value)) for value in values)
+            for values in (node.inputs, node.outputs)
+        )
+        if isinstance(operator, Exchange):
+            yield Collective(stream, label(node), cast(Any, operator.name), *inputs, *outputs)
+        elif isinstance(operator, HostTransfer):
+            yield Transfer(stream, label(node), *inputs, *outputs)
+        else:
+            workspace = tuple(map(plan.memory.tensor, schedule.storages.workspaces[node]))
+            implementation = plan.draft.cost.select(node).implementation
+            calls = implementation.calls(inputs, outputs, workspace) if implementation else ()
+            bound = tuple(sources.launch(call) if isinstance(call, KernelCall) else call for call in calls)
+            yield Compute(
+                stream, label(node), operator.name, asdict(operator), inputs, outputs, workspace, bound
+            )

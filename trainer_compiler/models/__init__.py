@@ -1,0 +1,20 @@
+"""A file to an architecture: the forward pass on one device, and the names in its checkpoints."""
+
+from collections.abc import Callable
+
+from trainer_compiler.models import llama, qwen3, qwen3_5
+from trainer_compiler.models.network import Definition, Network, Parameter
+from trainer_compiler.spec import ModelSpec
+from trainer_runtime.tensor import DType
+
+__all__ = ["Definition", "Parameter", "define"]
+
+_ARCHITECTURES: dict[str, Callable[[Network], Definition]] = {
+    "llama": llama.define,
+    "qwen3": qwen3.define,
+    "qwen3_5": qwen3_5.define,
+}
+
+
+def define(spec: ModelSpec, seq_len: int, dtype: DType) -> Definition:
+    return _ARCHITECTURES[spec.model_type](Network(spec, seq_len, dtype))

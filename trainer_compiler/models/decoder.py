@@ -1,0 +1,90 @@
+"""What the architectures share: a pre-norm decoder with a SwiGLU MLP, and rotary attention."""
+
+from __future__ import annotations
+
+from collections.abc import Callable
+
+import numpy as np
+
+from trainer_compiler.ir import Value
+from trainer_compiler.models.network import LOSS, MLP, Definition, Network, Source
+from trainer_compiler.ops.attention import Attention
+from trainer_compiler.ops.embedding import Embedding
+from trainer_compiler.ops.loss import CrossEntropy
+from trainer_compiler.ops.pointwise import pointwise
+from trainer_compiler.ops.rope import Rope, RopeTable
+from trainer_compiler.spec import ModelSpec
+
+EMBEDDING, HEAD = "model.embed_tokens.weight", "lm_head.weight"
+
+# (network, the layer's index, its normalised input, the RoPE table) -> what is added to the residual
+Mixer = Callable[[Network, int, Value, Value], Value]
+
+
+def decoder(net: Network, mixer: Mixer, norm_offset: float) -> Definition:
+    spec = net.spec
+    with net.within("embedding"):
+        table = net.weight(net.matrix(EMBEDDING, spec.vocab_size, spec.hidden_size))
+        rope = net(RopeTable(rope_frequencies(spec)), net.documents)
+        h = net(Embedding(), table, net.tokens, name="residual")
+    for index in range(len(spec.layer_types)):
+        block, module = f"layers.{index}", f"model.layers.{index}"
+        with net.within(f"{block}/mixer"):
+            x = net.norm(h, f"{module}.input_layernorm", spec.hidden_size, norm_offset)
+            h = pointwise(net, "add", h, mixer(net, index, x, rope), name="residual")
+            x = net.norm(h, f"{module}.post_attention_layernorm", spec.hidden_size, norm_offset)
+        with net.within(f"{block}/{MLP}"):
+            h = pointwise(net, "add", h, _mlp(net, f"{module}.mlp", x), name="residual")
+    with net.within("head"):
+        x = net.norm(h, "model.norm", spec.hidden_size, norm_offset)
+        head = table if spec.tie_word_embeddings else net.weight(net.matrix(HEAD, *table.shape))
+    with net.within(f"head/{LOSS}"):
+        losses = net(CrossEntropy(), net.linear(x, head, "logits"), net.targets)
+    return Definition(
+        net.finish({"token_losses": losses}),
+        tuple(net.parameters),
+        ties={HEAD: EMBEDDING} if spec.tie_word_embeddings else {},
+        untrained=(r".*\.rotary_emb\.inv_freq",),
+    )
+
+
+def key_and_value(net: Network, module: str) -> list[Source]:
+    width = net.spec.num_key_value_heads * net.spec.head_dim
+    return [net.matrix(f"{module}.{name}_proj.weight", width, net.spec.hidden_size) for name in "kv"]
+
+
+def project_qkv(net: Network, module: str, x: Value) -> tuple[Value, ...]:
+    spec = net.spec
+    query = net.matrix(f"{module}.q_proj.weight", spec.num_attention_heads * spec.head_dim, spec.hidden_size)
+    parts = [query, *key_and_value(net, module)]
+    return net.split(net.linear(x, net.weight(*parts), "qkv"), [part.shape[0] for part in parts])
+
+
+def attend(net: Network, q: Value, k: Value, v: Value, rope: Value) -> Value:
+    head_dim = net.spec.head_dim
+    q, k = net(Rope(head_dim), q, rope, name="query"), net(Rope(head_dim), k, rope, name="key")
+    return net.apply(Attention(head_dim), q, k, v, net.documents)[0]
+
+
+def project_out(net: Network, name: str, y: Value) -> Value:
+    return net.linear(y, net.weight(net.matrix(name, net.spec.hidden_size, y.shape[1])), "out")
+
+
+def rope_frequencies(spec: ModelSpec) -> tuple[float, ...]:
+    """Rounded to float32 where transformers rounds them: at long positions the last bit shows."""
+    exponents = np.arange(0, spec.rotary_dim, 2, dtype=np.float32) / np.float32(spec.rotary_dim)
+    frequencies = 1 / (spec.rope_theta ** exponents.astype(np.float64)).astype(np.float32)
+    if scaling := spec.rope_scaling:
+        turns = scaling.original_max_position_embeddings * frequencies / (2 * np.pi)
+        kept = (turns - scaling.low_freq_factor) / (scaling.high_freq_factor - scaling.low_freq_factor)
+        kept = np.clip(kept, 0, 1)
+        frequencies = (1 - kept) * frequencies / scaling.factor + kept * frequencies
+    return tuple(map(float, frequencies))
+
+
+def _mlp(net: Network, module: str, x: Value) -> Value:
+    hidden, inner = net.spec.hidden_size, net.spec.intermediate_size
+    gate_up = net.weight(*(net.matrix(f"{module}.{n}_proj.weight", inner, hidden) for n in ("gate", "up")))
+    gate, up = net.split(net.linear(x, gate_up, "gate_up"), [inner, inner])
+    y = pointwise(net, "mul", pointwise(net, "silu", gate), up, name="swiglu")
+    return net.linear(y, net.weight(net.matrix(f"{module}.down_proj.weight", hidden, inner)), "down")

@@ -1,0 +1,98 @@
+"""A builder that also records which checkpoint tensors each weight is made of."""
+
+from __future__ import annotations
+
+import math
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass, field
+
+from trainer_compiler.ir import Builder, Graph, Type, Value
+from trainer_compiler.ops.matmul import Matmul
+from trainer_compiler.ops.norm import RmsNorm
+from trainer_compiler.ops.views import Split
+from trainer_compiler.spec import ModelSpec
+from trainer_runtime.program import Initialiser
+from trainer_runtime.tensor import DType
+
+# Parts of a block in which no token looks at another, so that they can be tiled along tokens.
+MLP, LOSS = "mlp", "loss"
+
+
+@dataclass(frozen=True)
+class Source:
+    """A tensor as checkpoints hold it."""
+
+    name: str
+    shape: tuple[int, ...]
+    initialiser: Initialiser
+
+    def rows(self, start: int = 0, count: int | None = None) -> Rows:
+        return Rows(self, start, self.shape[0] if count is None else count)
+
+
+@dataclass(frozen=True)
+class Rows:
+    source: Source
+    start: int
+    count: int
+
+    @property
+    def width(self) -> int:
+        return math.prod(self.source.shape[1:])
+
+
+@dataclass(frozen=True, eq=False)
+class Parameter:
+    """A weight as kernels see it: runs of checkpoint rows, one after another."""
+
+    value: Value
+    group: str  # the weights of a group are gathered, reduced and updated together
+    rows: tuple[Rows, ...]
+
+    @property
+    def decays(self) -> bool:
+        return len(self.value.shape) == 2
+
+
+@dataclass(frozen=True)
+class Definition:
+    """The graph maps `tokens`, `targets`, `documents` and the weights to `token_losses`."""
+
+    graph: Graph
+    parameters: tuple[Parameter, ...]
+    ties: Mapping[str, str]
+    prefixes: Mapping[str, str] = field(default_factory=dict)
+    untrained: tuple[str, ...] = ()
+
+
+class Network(Builder):
+    def __init__(self, spec: ModelSpec, seq_len: int, dtype: DType) -> None:
+        super().__init__()
+        self.spec, self.dtype = spec, dtype
+        self.parameters: list[Parameter] = []
+        self.tokens = self.input("tokens", Type("i32", (seq_len,)))
+        self.targets = self.input("targets", Type("i32", (seq_len,)))
+        self.documents = self.input("documents", Type("i32", (2, seq_len)))
+
+    def matrix(self, name: str, *shape: int) -> Source:
+        return Source(name, shape, Initialiser("normal", 0.0, self.spec.initializer_range))
+
+    def weight(self, *parts: Source | Rows) -> Value:
+        """Several parts are stacked, so that one product serves them all."""
+        rows = tuple(part.rows() if isinstance(part, Source) else part for part in parts)
+        first, count = rows[0], sum(run.count for run in rows)
+        shape = (count,) if len(first.source.shape) == 1 else (count, first.width)
+        value = self.input(first.source.name, Type(self.dtype, shape))
+        self.parameters.append(Parameter(value, self.scope.partition("/")[0], rows))
+        return value
+
+    def linear(self, x: Value, weight: Value, name: str) -> Value:
+        return self(Matmul(), x, weight, name=name)
+
+    def split(self, x: Value, sizes: Sequence[int]) -> tuple[Value, ...]:
+        return self.apply(Split(1, tuple(sizes)), x)
+
+    def norm(self, x: Value, module: str, width: int, offset: float) -> Value:
+        """RMS norm over each run of `width` features, scaled by `offset + weight`, which starts at 1."""
+        weight = self.weight(Source(f"{module}.weight", (width,), Initialiser("constant", 1.0 - offset)))
+        return self(RmsNorm(width, self.spec.rms_norm_eps, offset), x, weight, name=module.rpartition(".")[2])

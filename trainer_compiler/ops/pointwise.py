@@ -1,0 +1,138 @@
+"""Element-by-element functions, alone or fused into chains for which a kernel is generated."""
+
+from __future__ import annotations
+
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass, replace
+from itertools import product
+
+import numpy as np
+
+from trainer_compiler.ir import Builder, Gradients, Node, Operator, Type, Value, require
+from trainer_compiler.ops.implementation import (
+    Call,
+    CType,
+    Implementation,
+    Kernel,
+    Tensors,
+    ceil_div,
+    implements,
+)
+from trainer_runtime.tensor import ITEM_BYTES
+
+
+def _sigmoid(x: np.ndarray) -> np.ndarray:
+    with np.errstate(over="ignore"):
+        return 1 / (1 + np.exp(-x))
+
+
+def _sigmoid_grad(dy: np.ndarray, x: np.ndarray) -> np.ndarray:
+    s = _sigmoid(x)
+    return dy * s * (1 - s)
+
+
+def _silu_grad(dy: np.ndarray, x: np.ndarray) -> np.ndarray:
+    s = _sigmoid(x)
+    return dy * s * (1 + x * (1 - s))
+
+
+# Each has a namesake in portable/pointwise.cuh.
+FUNCTIONS: dict[str, Callable[..., np.ndarray]] = {
+    "add": np.add,
+    "mul": np.multiply,
+    "sigmoid": _sigmoid,
+    "sigmoid_grad": _sigmoid_grad,
+    "silu": lambda x: x * _sigmoid(x),
+    "silu_grad": _silu_grad,
+}
+
+# A function, and the registers that it reads. The inputs come first; each step defines the next register.
+Step = tuple[str, tuple[int, ...]]
+
+
+@dataclass(frozen=True)
+class Pointwise(Operator):
+    """Runs `steps` over inputs of one type, in fp32, and rounds the registers named by `results`."""
+
+    steps: tuple[Step, ...]
+    results: tuple[int, ...]
+
+    @classmethod
+    def single(cls, function: str, arity: int) -> Pointwise:
+        return cls(((function, tuple(range(arity))),), (arity,))
+
+    @property
+    def function(self) -> str | None:
+        """The function, if this is not a chain."""
+        return self.steps[0][0] if len(self.steps) == 1 else None
+
+    def infer(self, inputs: Sequence[Type]) -> Sequence[Type]:
+        require(len(set(inputs)) == 1, "the inputs must have one type")
+        for register, (function, operands) in enumerate(self.steps, len(inputs)):
+            require(function in FUNCTIONS and max(operands) < register, f"a step of {function} is malformed")
+        return [inputs[0]] * len(self.results)
+
+    def reference(self, inputs: Sequence[np.ndarray]) -> Sequence[np.ndarray]:
+        registers = list(inputs)
+        for function, operands in self.steps:
+            registers.append(FUNCTIONS[function](*(registers[operand] for operand in operands)))
+        return [registers[result] for result in self.results]
+
+    def gradient(self, builder: Builder, node: Node, gradients: Gradients) -> Gradients:
+        require(self.function is not None, "chains are formed after differentiation")
+        (dy,) = gradients
+        assert dy is not None
+        if self.function == "add":
+            return dy, dy
+        if self.function == "mul":
+            return [pointwise(builder, "mul", dy, other) for other in reversed(node.inputs)]
+        return (pointwise(builder, f"{self.function}_grad", dy, *node.inputs),)
+
+    def overwritable(self, inputs: Sequence[Type]) -> Sequence[tuple[int, int]]:
+        return list(product(range(len(self.results)), range(len(inputs))))
+
+
+@dataclass(frozen=True)
+class Accumulate(Pointwise):
+    """(total, x) -> total + x, in place."""
+
+    steps: tuple[Step, ...] = (("add", (0, 1)),)
+    results: tuple[int, ...] = (2,)
+
+    def overwritable(self, inputs: Sequence[Type]) -> Sequence[tuple[int, int]]:
+        return ()
+
+    def updates(self, inputs: Sequence[Type]) -> Sequence[tuple[int, int]]:
+        return [(0, 0)]
+
+
+def pointwise(builder: Builder, function: str, *inputs: Value, name: str = "") -> Value:
+    return builder(Pointwise.single(function, len(inputs)), *inputs, name=name or function)
+
+
+@implements(Pointwise, Accumulate)
+class GeneratedChain(Implementation[Pointwise]):
+    tier = "portable"
+    THREADS = 256
+    VECTOR_BYTES = 16
+
+    def calls(self, inputs: Tensors, outputs: Tensors, workspace: Tensors) -> Sequence[Call]:
+        tensors = [replace(t, shape=(t.row_count, t.shape[-1])) for t in (*inputs, *outputs)]
+        first = tensors[0]
+        aligned = all(
+            n % self.VECTOR_BYTES == 0 for t in tensors for n in (t.offset, t.pitch_bytes, t.row_bytes)
+        )
+        lanes = self.VECTOR_BYTES // ITEM_BYTES[first.dtype] if aligned else 1
+        kernel = Kernel(
+            "portable/pointwise.cuh",
+            "pointwise",
+            {"Element": CType(first.dtype), "lanes": lanes, "inputs": len(inputs), "outputs": len(outputs)},
+            self.THREADS,
+            template="pointwise.cu.j2",
+            context={"steps": self.operator.steps, "results": self.operator.results},
+        )
+        names = [f"in{i}" for i in range(len(inputs))] + [f"out{i}" for i in range(len(outputs))]
+        vectors_per_row = first.shape[1] // lanes
+        blocks = ceil_div(first.row_count * vectors_per_row, self.THREADS)
+        matrices = dict(zip(names, tensors, strict=True))
+        return [kernel.launch(blocks, rows=first.row_count, vectors_per_row=vectors_per_row, **matrices)]

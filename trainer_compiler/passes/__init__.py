@@ -1,0 +1,1 @@
+"""Passes, each from a graph to a graph."""

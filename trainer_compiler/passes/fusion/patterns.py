@@ -1,0 +1,69 @@
+"""Patterns for which a hand-designed fused kernel exists."""
+
+from __future__ import annotations
+
+from collections.abc import Iterator
+from dataclasses import asdict, replace
+
+from trainer_compiler.ir import Graph, Node
+from trainer_compiler.ops.embedding import EmbeddingGrad
+from trainer_compiler.ops.loss import CrossEntropy, CrossEntropyGrad, CrossEntropyWithGrad
+from trainer_compiler.ops.matmul import Matmul
+from trainer_compiler.ops.norm import GatedRmsNorm, RmsNorm, RmsNormGrad
+from trainer_compiler.ops.pointwise import Pointwise
+from trainer_compiler.ops.rope import NormRope, Rope
+from trainer_compiler.passes.fusion.rewrite import Rewrite, sole_producer
+
+# Operators that take one more input, which they add to their first output; by their inputs without it.
+_TAKES_ADDEND = {Matmul: 2, RmsNormGrad: 3, EmbeddingGrad: 2}
+
+
+def gated_norm(graph: Graph) -> Iterator[Rewrite]:
+    for node in graph.nodes:
+        if _applies(node, "mul"):
+            norm, gate = (sole_producer(graph, value) for value in node.inputs)
+            if norm and gate and isinstance(norm.operator, RmsNorm) and _applies(gate, "silu"):
+                operator = GatedRmsNorm(**asdict(norm.operator))
+                fused = replace(node, operator=operator, inputs=(*norm.inputs, *gate.inputs))
+                yield Rewrite("norm with its gate", (norm, gate, node), (fused,), node)
+
+
+def norm_with_rope(graph: Graph) -> Iterator[Rewrite]:
+    for node in graph.nodes:
+        norm = sole_producer(graph, node.inputs[0]) if isinstance(node.operator, Rope) else None
+        if norm and isinstance(norm.operator, RmsNorm) and node.operator == Rope(norm.operator.width):
+            operator = NormRope(**asdict(norm.operator))
+            fused = replace(node, operator=operator, inputs=(*norm.inputs, node.inputs[1]))
+            yield Rewrite("norm with RoPE", (norm, node), (fused,), node)
+
+
+def addend(graph: Graph) -> Iterator[Rewrite]:
+    """Residual adds, and sums of gradients, go into the kernel that computes the later term."""
+    for node in graph.nodes:
+        if not _applies(node, "add"):
+            continue
+        earlier, later = node.inputs
+        producer = sole_producer(graph, later)
+        if not producer or producer.outputs[0] is not later or earlier is later:
+            continue
+        if _TAKES_ADDEND.get(type(producer.operator)) == len(producer.inputs):
+            outputs = (*node.outputs, *producer.outputs[1:])
+            fused = replace(producer, inputs=(*producer.inputs, earlier), outputs=outputs)
+            yield Rewrite(f"add into {producer.operator.name}", (producer, node), (fused,), producer)
+
+
+def loss_with_gradient(graph: Graph) -> Iterator[Rewrite]:
+    """A tile's logits are made just before its backward pass, and turn into their gradient in place."""
+    for node in graph.nodes:
+        if isinstance(node.operator, CrossEntropyGrad):
+            logits = node.inputs[1]
+            loss = graph.consumers[logits][0]
+            if isinstance(loss.operator, CrossEntropy) and len(graph.consumers[logits]) == 2:
+                product = graph.producers[logits]
+                fused = replace(node, operator=CrossEntropyWithGrad(), outputs=(*loss.outputs, *node.outputs))
+                new = replace(product, phase=node.phase), fused
+                yield Rewrite("loss with its gradient", (product, loss, node), new, node)
+
+
+def _applies(node: Node, function: str) -> bool:
+    return isinstance(node.operator, Pointwise) and node.operator.function == function

@@ -1,0 +1,45 @@
+"""Lays each group of weights out in one flat buffer, which is what ranks shard and exchange."""
+
+from __future__ import annotations
+
+from collections.abc import Iterator, Sequence
+from dataclasses import dataclass
+
+from trainer_compiler.models import Parameter
+from trainer_compiler.ops.implementation import round_up
+
+# In elements: every weight and every shard starts on 256 bytes in bf16.
+ALIGNMENT = 128
+
+
+@dataclass(frozen=True)
+class Group:
+    name: str
+    starts: dict[Parameter, int]  # in order; the weights that decay come first
+    size: int  # padded so that the ranks divide it
+    decayed: int  # how many elements, from the start, take weight decay
+
+    def slots(self) -> Iterator[tuple[Parameter | None, tuple[int, ...]]]:
+        """The shapes that fill the buffer end to end. Padding has no parameter."""
+        ends = [*list(self.starts.values())[1:], self.size]
+        for (parameter, start), end in zip(self.starts.items(), ends, strict=True):
+            yield parameter, parameter.value.shape
+            if padding := end - start - parameter.value.type.size:
+                yield None, (padding,)
+
+
+def lay_out_groups(parameters: Sequence[Parameter], ranks: int) -> list[Group]:
+    members: dict[str, list[Parameter]] = {}
+    for parameter in parameters:
+        members.setdefault(parameter.group, []).append(parameter)
+    return [_lay_out(name, group, ranks) for name, group in members.items()]
+
+
+def _lay_out(name: str, parameters: Sequence[Parameter], ranks: int) -> Group:
+    starts, end, decayed = {}, 0, 0
+    for parameter in sorted(parameters, key=lambda parameter: not parameter.decays):
+        starts[parameter] = end
+        end += round_up(parameter.value.type.size, ALIGNMENT)
+        if parameter.decays:
+            decayed = end
+    return Group(name, starts, round_up(end, ALIGNMENT * ranks), decayed)

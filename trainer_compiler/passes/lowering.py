@@ -1,0 +1,45 @@
+"""The passes in order, from a model's forward pass to the sharded training and evaluation graphs."""
+
+from __future__ import annotations
+
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass
+
+from trainer_compiler.ir import Graph
+from trainer_compiler.models import Definition
+from trainer_compiler.passes.autodiff import differentiate
+from trainer_compiler.passes.fusion import AFTER_AUTODIFF, BEFORE_AUTODIFF, Fusion, Price, fuse
+from trainer_compiler.passes.groups import Group, lay_out_groups
+from trainer_compiler.passes.optimizer import add_optimizer
+from trainer_compiler.passes.shard import shard
+from trainer_compiler.passes.tile import tile
+from trainer_compiler.spec import JobSpec
+
+
+@dataclass(frozen=True)
+class Lowered:
+    after: Mapping[str, Graph]  # the training graph after each pass, in order
+    evaluation: Graph
+    groups: Sequence[Group]
+    fusions: Sequence[Fusion]
+
+    @property
+    def training(self) -> Graph:
+        """It keeps everything that backward needs. The planner decides what to do instead."""
+        return self.after["optimizer"]
+
+
+def lower(model: Definition, job: JobSpec, tile_tokens: Mapping[str, int], price: Price) -> Lowered:
+    weights = dict.fromkeys(parameter.value for parameter in model.parameters)
+    groups = lay_out_groups(model.parameters, job.ranks)
+    early, late = (BEFORE_AUTODIFF, AFTER_AUTODIFF) if job.fusion else ((), ())
+
+    after = {"model": model.graph}
+    after["tile"] = tile(after["model"], weights, tile_tokens)
+    after["fuse_forward"], first_fusions = fuse(after["tile"], early, price)
+    after["autodiff"] = differentiate(after["fuse_forward"], weights)
+    after["fuse"], fusions = fuse(after["autodiff"], late, price)
+    after["shard"] = shard(after["fuse"], groups, job.ranks)
+    after["optimizer"] = add_optimizer(after["shard"], groups, job.ranks, job.accumulation_steps > 1)
+    evaluation = shard(fuse(after["fuse_forward"], late, price)[0], groups, job.ranks)
+    return Lowered(after, evaluation, groups, [*first_fusions, *fusions])

@@ -1,0 +1,57 @@
+"""Adds the update to a sharded graph: accumulation, the gradient norm, clipping and AdamW."""
+
+from __future__ import annotations
+
+from collections.abc import Sequence
+
+from trainer_compiler.ir import Builder, Graph, Type, Value
+from trainer_compiler.ops.movement import AllReduce, Duplicate
+from trainer_compiler.ops.optimizer import AdamW, Clear, Commit, Sum
+from trainer_compiler.ops.pointwise import Accumulate
+from trainer_compiler.ops.views import Concat
+from trainer_compiler.passes.groups import Group
+
+STATE = ("master", "first_moment", "second_moment")
+
+
+def add_optimizer(graph: Graph, groups: Sequence[Group], ranks: int, accumulate: bool) -> Graph:
+    """Every input that the update changes comes out again, as an output of the same name."""
+    builder = Builder(Graph(graph.inputs, (), {}))
+    shards = {graph.outputs[f"gradient/{group.name}"]: group.name for group in groups}
+    gradients: dict[str, Value] = {name: shard for shard, name in shards.items()}
+    for node in graph.nodes:
+        builder.append(node)
+        if accumulate and (name := shards.get(node.outputs[0])):
+            with builder.within(node.scope, "backward"):
+                total = builder.input(f"accumulator/{name}", gradients[name].type)
+                gradients[name] = builder(Accumulate(), total, gradients[name])
+    losses = graph.outputs["token_losses"]
+    with builder.within(graph.nodes[-1].block, "backward"):
+        loss_sum = builder(Sum(squares=False), losses, builder.input("loss_sum", Type("f32", (1,))))
+
+    outputs = {"token_losses": losses}
+    with builder.within("commit", "update"):
+        outputs["outcome"], coefficients = _commit(builder, loss_sum, list(gradients.values()), ranks)
+        outputs["loss_sum"] = builder(Clear(), loss_sum)
+    for group in groups:
+        with builder.within(group.name, "update"):
+            gradient, names = gradients[group.name], [f"{state}/{group.name}" for state in STATE]
+            state = [builder.inputs.get(name) or builder.input(name, gradient.type) for name in names]
+            updated = builder.apply(
+                AdamW(group.decayed), *state, gradient, coefficients, builder.inputs["rank"]
+            )
+            outputs |= zip(names, updated, strict=True)
+            if accumulate:
+                outputs[f"accumulator/{group.name}"] = builder(Clear(), gradient)
+    return builder.finish(outputs)
+
+
+def _commit(builder: Builder, loss_sum: Value, gradients: Sequence[Value], ranks: int) -> tuple[Value, ...]:
+    """Every rank decides from the same two sums, so all of them apply the update or none does."""
+    squares: list[Value] = []
+    for gradient in gradients:
+        squares = [builder(Sum(squares=True), gradient, *squares, name="squares")]
+    totals = builder(Concat(0), builder(Duplicate(), loss_sum), *squares, name="totals")
+    if ranks > 1:
+        totals = builder(AllReduce(ranks), totals)
+    return builder.apply(Commit(), totals, builder.inputs["settings"])

@@ -1,0 +1,53 @@
+"""Carries out, for each value that backward needs from forward, the choice of how it gets there."""
+
+from __future__ import annotations
+
+from collections.abc import Mapping
+from dataclasses import replace
+from typing import Literal
+
+from trainer_compiler.ir import Builder, Graph, Node, Value
+from trainer_compiler.ops.movement import Fetch, Park
+from trainer_compiler.ops.views import View
+
+Choice = Literal["keep", "recompute", "park"]
+
+
+def rematerialise(graph: Graph, choices: Mapping[Value, Choice]) -> Graph:
+    """A value is kept unless `choices` says otherwise. It comes back once, just before it is first needed."""
+    builder = Builder(Graph(graph.inputs, (), {}))
+    parked: dict[Value, Value] = {}
+    restored: dict[Value, Value] = {}
+
+    def restore(value: Value) -> Value:
+        producer = graph.producers.get(value)
+        if value in restored or producer is None or producer.phase != "forward":
+            return restored.get(value, value)
+        if value in parked:
+            restored[value] = Value(value.name, value.type)
+            builder.append(Node(Fetch(), (parked[value],), (restored[value],), producer.scope, "recompute"))
+        elif isinstance(producer.operator, View):
+            if restore(producer.inputs[0]) is not producer.inputs[0]:
+                rerun(producer)
+        elif choices.get(value) == "recompute":
+            rerun(producer)
+        return restored.get(value, value)
+
+    def rerun(node: Node) -> None:
+        inputs = tuple(map(restore, node.inputs))
+        outputs = tuple(Value(value.name, value.type) for value in node.outputs)
+        builder.append(replace(node, inputs=inputs, outputs=outputs, phase="recompute"))
+        for old, new in zip(node.outputs, outputs, strict=True):
+            if isinstance(node.operator, View) or choices.get(old) == "recompute":
+                restored[old] = new
+
+    for node in graph.nodes:
+        if node.phase != "forward":
+            builder.append(node.substituted({value: restore(value) for value in node.inputs}))
+            continue
+        builder.append(node)
+        for value in node.outputs:
+            if choices.get(value) == "park":
+                parked[value] = Value(value.name, value.type)
+                builder.append(Node(Park(), (value,), (parked[value],), node.scope, "forward"))
+    return builder.finish(graph.outputs).pruned()

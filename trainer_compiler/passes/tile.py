@@ -1,0 +1,53 @@
+"""Cuts token-by-token parts of the forward pass into tiles, so that their intermediates are small.
+
+It runs before differentiation: the tiled backward pass, with weight gradients summed over tiles, follows.
+"""
+
+from __future__ import annotations
+
+from collections.abc import Collection, Mapping, Sequence
+from dataclasses import replace
+from itertools import groupby
+
+from trainer_compiler.ir import Builder, Graph, Node, Value
+from trainer_compiler.ops.views import Concat, Split
+
+
+def tile(graph: Graph, weights: Collection[Value], tile_tokens: Mapping[str, int]) -> Graph:
+    """`tile_tokens` gives the most tokens in a tile, by the part of a scope after its block."""
+    tokens = graph.inputs["tokens"].shape[0]
+    builder = Builder(Graph(graph.inputs, (), {}))
+    for scope, run in groupby(graph.nodes, lambda node: node.scope):
+        size = tile_tokens.get(scope.partition("/")[2], tokens)
+        if size >= tokens:
+            for node in run:
+                builder.append(node)
+            continue
+        sizes = tuple(min(size, tokens - start) for start in range(0, tokens, size))
+        with builder.within(scope):
+            _tile_region(builder, graph, list(run), weights, sizes)
+    return builder.finish(graph.outputs)
+
+
+def _tile_region(
+    builder: Builder, graph: Graph, region: Sequence[Node], weights: Collection[Value], sizes: tuple[int, ...]
+) -> None:
+    inside = [value for node in region for value in node.outputs]
+    entering = dict.fromkeys(
+        v for node in region for v in node.inputs if v not in inside and v not in weights
+    )
+    tiles = {value: list(builder.apply(Split(0, sizes), value)) for value in entering}
+    for index in range(len(sizes)):
+        for node in region:
+            inputs = (tiles[value][index] if value in tiles else value for value in node.inputs)
+            # The tiles of a value share a name, and the planner makes one choice for all of them.
+            name = f"{node.outputs[0].name.rpartition('/')[2]}_tile"
+            for whole, part in zip(
+                node.outputs, builder.apply(node.operator, *inputs, name=name), strict=True
+            ):
+                tiles.setdefault(whole, []).append(part)
+    for value in inside:
+        if value in graph.results or any(reader not in region for reader in graph.consumers[value]):
+            builder.append(
+                replace(region[0], operator=Concat(0), inputs=tuple(tiles[value]), outputs=(value,))
+            )

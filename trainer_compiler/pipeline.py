@@ -1,0 +1,62 @@
+"""The stages of a build, in order."""
+
+from __future__ import annotations
+
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Any
+
+from trainer_compiler.emit.folder import check_replaceable, write_folder
+from trainer_compiler.emit.nvcc import compile_sources, find_nvcc
+from trainer_compiler.emit.package import runnable_files, source_files
+from trainer_compiler.emit.program import emit_program
+from trainer_compiler.emit.sources import Source, Sources
+from trainer_compiler.ir.printer import format_graph
+from trainer_compiler.ir.verifier import verify
+from trainer_compiler.plan.planner import Plan, Planner
+from trainer_compiler.plan.refusal import refuse
+from trainer_compiler.report import report_files
+from trainer_compiler.report.figures import figures
+from trainer_compiler.spec import JobSpec
+from trainer_runtime.program import Program
+
+
+@dataclass(frozen=True)
+class Compiled:
+    plan: Plan
+    program: Program
+    sources: list[Source]
+
+
+def compile_job(job: JobSpec) -> Compiled:
+    """Everything that needs neither nvcc nor a folder."""
+    planner = Planner(job)
+    plan = planner.fastest()
+    if plan is None:
+        raise refuse(planner)
+    for graph in plan.graphs.values():
+        verify(graph)
+    sources = Sources()
+    program = emit_program(plan, sources)
+    return Compiled(plan, program, sources.all())
+
+
+def build(
+    job: JobSpec, folder: Path, *, plan_only: bool = False, dump_graphs: bool = False
+) -> dict[str, Any]:
+    """Writes the package, or with `plan_only` just its reports and sources, and returns the report."""
+    needs_nvcc = not plan_only and not job.hardware.is_cpu
+    check_replaceable(folder)
+    if needs_nvcc:
+        find_nvcc()  # before the seconds of planning, not after
+    compiled = compile_job(job)
+    cubins = compile_sources(compiled.sources, job.hardware.architecture) if needs_nvcc else []
+    report = figures(compiled.plan)
+    files = source_files(compiled.sources) | report_files(compiled.plan, compiled.program, cubins)
+    if dump_graphs:
+        for index, (name, graph) in enumerate(compiled.plan.graphs.items()):
+            files[f"graphs/{index}-{name}.txt"] = format_graph(graph).encode()
+    if not plan_only:
+        files |= runnable_files(compiled.program, cubins)
+    write_folder(folder, files)
+    return report

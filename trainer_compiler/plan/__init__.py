@@ -1,0 +1,1 @@
+"""Decides where and when: costs, what to keep, streams and events, and offsets in the arena."""

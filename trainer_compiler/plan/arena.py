@@ -1,0 +1,63 @@
+"""Packs buffers with lifetimes into one arena."""
+
+from __future__ import annotations
+
+from collections.abc import Sequence
+
+import numpy as np
+
+from trainer_compiler.plan.storage import Storage
+
+# Packing stops trying other orders once it is this close to the peak of live bytes, which no order beats.
+GOOD_ENOUGH = 1.002
+
+
+def pack(storages: Sequence[Storage], base: int) -> tuple[dict[Storage, int], int]:
+    """Offsets from `base` up, such that buffers that are live together never overlap; and the end."""
+    if not storages:
+        return {}, base
+    first, last, size = (
+        np.array(c, np.int64) for c in zip(*((s.first, s.last, s.size) for s in storages), strict=True)
+    )
+    live = np.zeros(last.max() + 2, np.int64)
+    np.add.at(live, first, size)
+    np.add.at(live, last + 1, -size)
+    live = np.cumsum(live)
+
+    # Saved activations nest like a stack, so the longest-lived go lowest. What is live at the peak goes in
+    # before anything else, and so leaves no gap there.
+    duration, at_peak = last - first + 1, (first <= live.argmax()) & (live.argmax() <= last)
+    pressure = np.array([live[a : b + 1].max() for a, b in zip(first, last, strict=True)])
+    long_lived = duration > 4 * np.median(duration[size >= np.median(size)])
+    orders = (
+        (-np.where(at_peak, duration, size), ~at_peak),
+        (-np.where(at_peak & long_lived, duration, size), ~(at_peak & long_lived)),
+        (-size, -duration, -pressure),
+        (-size, -duration),
+        (-duration, -size),
+    )
+    best = None
+    for keys in orders:
+        offsets = _lowest_fit(np.lexsort(keys), first, last, size)
+        if best is None or (offsets + size).max() < (best + size).max():
+            best = offsets
+        if base + (best + size).max() <= GOOD_ENOUGH * (base + live.max()):
+            break
+    assert best is not None
+    return dict(zip(storages, (base + best).tolist(), strict=True)), base + int((best + size).max())
+
+
+def _lowest_fit(order: np.ndarray, first: np.ndarray, last: np.ndarray, size: np.ndarray) -> np.ndarray:
+    """Gives each buffer in turn the lowest offset that is free throughout its life."""
+    first, last, size = first[order], last[order], size[order]
+    starts = np.zeros(len(order), np.int64)
+    for index in range(1, len(order)):
+        rivals = np.flatnonzero((first[:index] <= last[index]) & (last[:index] >= first[index]))
+        if len(rivals):
+            rivals = rivals[np.argsort(starts[rivals])]
+            floors = np.concatenate(([0], np.maximum.accumulate(starts[rivals] + size[rivals])))
+            fits = np.append(starts[rivals] - floors[:-1] >= size[index], True)
+            starts[index] = floors[fits.argmax()]
+    offsets = np.empty_like(starts)
+    offsets[order] = starts
+    return offsets

@@ -1,0 +1,131 @@
+"""Chooses each node's implementation and predicts its time, from the rates in the hardware spec."""
+
+from __future__ import annotations
+
+import math
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass
+from typing import Any
+
+from trainer_compiler.ir import Node, Operator, Type
+from trainer_compiler.ops.embedding import Embedding
+from trainer_compiler.ops.implementation import CANDIDATES, Implementation, Target, Tier
+from trainer_compiler.ops.movement import AllReduce, Exchange, HostTransfer
+from trainer_compiler.ops.optimizer import CastShard
+from trainer_compiler.ops.views import Layout
+from trainer_compiler.spec import JobSpec
+from trainer_runtime.errors import UserError
+
+# By --kernels. Of two candidates with one predicted time, the earlier tier wins.
+TIERS: dict[str, tuple[Tier, ...]] = {
+    "auto": ("library", "sm90", "portable"),
+    "portable": ("portable", "library"),
+    "emitted": ("sm90", "portable"),
+    "library": ("library", "portable"),
+}
+# How much of the shorter of a kernel's arithmetic and its memory traffic does not hide behind the longer.
+UNHIDDEN = 0.25
+# Each step round a ring of ranks costs about this long, however few the bytes.
+HOP_SECONDS = 3e-6
+
+Signature = tuple[Operator, tuple[Type, ...]]
+
+
+@dataclass(frozen=True)
+class Selection:
+    implementation: Implementation[Any] | None  # None on the CPU, and for collectives and transfers
+    workspace: Sequence[Type]
+    seconds: float
+    passed_over: Mapping[str, str]  # tiers that cannot take this node, with the reason
+
+
+def timing_key(implementation: Implementation[Any]) -> str:
+    """Names a candidate at given types in the figures that `trainer-compiler tune` saves."""
+    types = ", ".join(map(str, implementation.inputs))
+    return f"{implementation.tier} {implementation.operator!r} {types}"
+
+
+class CostModel:
+    def __init__(self, job: JobSpec, timings: Mapping[str, float] | None = None) -> None:
+        card = job.hardware
+        self.job, self.timings = job, timings or {}
+        self.target = Target(card.architecture, card.multiprocessors, card.shared_bytes)
+        rates = {name: rate.value for name, rate in card.rates.items()}
+        self.memory_rate, self.launch_seconds = rates["memory"], 1 / rates["launches"]
+        self.collective_rate = rates["collective" if job.ranks <= card.gpus_per_node else "network"]
+        self.host_rate = min(rates["host_link"], rates["node_host"] / min(job.ranks, card.gpus_per_node))
+        self._selections: dict[Signature, Selection] = {}
+
+    def seconds(self, node: Node) -> float:
+        """Infinite if no kernel can run the node."""
+        return 0.0 if isinstance(node.operator, Layout) else self._lookup(node).seconds
+
+    def select(self, node: Node) -> Selection:
+        selection = self._lookup(node)
+        if selection.seconds == math.inf:
+            reasons = "; ".join(f"{tier}: {reason}" for tier, reason in selection.passed_over.items())
+            remedy = "Use --kernels auto" if self.job.kernels != "auto" else "Use a model of other sizes"
+            raise UserError(
+                f"No kernel for {self.job.hardware.name} runs {node.operator.name} in {node.scope} "
+                f"({reasons or 'none is in the chosen tiers'}). {remedy}, or build with --gpus cpu."
+            )
+        return selection
+
+    def interference(self, node: Node) -> float:
+        """The time that a node on the collective stream takes from the compute stream's memory bandwidth."""
+        return _traffic(node) / self.memory_rate
+
+    def candidates(self, node: Node) -> list[Implementation[Any]]:
+        """The candidates in the tiers that --kernels allows, whether or not they can take the node."""
+        tiers = TIERS[self.job.kernels]
+        # Asking for emitted kernels by name is the only way to get one that has never run.
+        classes = [
+            c for c in CANDIDATES.get(type(node.operator), []) if c.proven or self.job.kernels == "emitted"
+        ]
+        allowed = sorted((c for c in classes if c.tier in tiers), key=lambda c: tiers.index(c.tier))
+        return [candidate(node.operator, node.input_types, self.target) for candidate in allowed]
+
+    def _lookup(self, node: Node) -> Selection:
+        signature = node.operator, node.input_types
+        selection = self._selections.get(signature)
+        if selection is None:
+            selection = self._selections[signature] = self._select(node)
+        return selection
+
+    def _select(self, node: Node) -> Selection:
+        operator, size = node.operator, sum(value.type.nbytes for value in node.inputs)
+        if isinstance(operator, HostTransfer):
+            return Selection(None, (), size / self.host_rate + self.launch_seconds, {})
+        if isinstance(operator, Exchange):
+            hops = (operator.ranks - 1) * (2 if isinstance(operator, AllReduce) else 1)
+            return Selection(
+                None, (), hops * (size / operator.ranks / self.collective_rate + HOP_SECONDS), {}
+            )
+        if self.job.hardware.is_cpu:
+            return Selection(None, (), self._predict(node, "cpu"), {})
+
+        candidates = self.candidates(node)
+        obstacles = {candidate: candidate.obstacle() for candidate in candidates}
+        passed_over = {str(c.tier): reason for c, reason in obstacles.items() if reason}
+        usable = [candidate for candidate in candidates if not obstacles[candidate]]
+        if not usable:
+            return Selection(None, (), math.inf, passed_over)
+        if self.job.kernels in ("portable", "library"):
+            usable = usable[:1]
+        times = {c: self.timings.get(timing_key(c)) or self._predict(node, c.tier) for c in usable}
+        best = min(times, key=times.__getitem__)
+        return Selection(best, tuple(best.workspace()), times[best], passed_over)
+
+    def _predict(self, node: Node, tier: str) -> float:
+        card = self.job.hardware
+        rate = card.kernel_rates.get(f"{node.operator.name}.{tier}", card.rates["matmul"]).value
+        arithmetic, memory = node.operator.flops(node.input_types) / rate, _traffic(node) / self.memory_rate
+        return max(arithmetic, memory) + UNHIDDEN * min(arithmetic, memory) + self.launch_seconds
+
+
+def _traffic(node: Node) -> int:
+    """Bytes read and written in the card's memory."""
+    read, written = (sum(value.type.nbytes for value in values) for values in (node.inputs, node.outputs))
+    if isinstance(node.operator, CastShard):
+        return read + written // node.operator.ranks
+    return 2 * written if isinstance(node.operator, Embedding) else read + written

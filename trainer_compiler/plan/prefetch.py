@@ -1,0 +1,42 @@
+"""Issues gathers and fetches early enough to hide them, and no earlier, since they hold memory."""
+
+from __future__ import annotations
+
+from bisect import bisect_right
+from itertools import accumulate
+
+from trainer_compiler.ir import Graph, Node
+from trainer_compiler.ops.movement import AllGather, Fetch
+from trainer_compiler.ops.optimizer import CastShard
+from trainer_compiler.plan.cost import CostModel
+from trainer_compiler.plan.streams import stages, stream_of
+
+# Multiples of the predicted time. A collective also waits for the slowest rank, so it gets more room.
+LEAD = {"collective": 4.0, "to_device": 1.5}
+
+
+def prefetch(graph: Graph, cost: CostModel, depth: int) -> Graph:
+    """Nothing is issued more than `depth` stages before the one that needs it."""
+    nodes = graph.nodes
+    clock = list(
+        accumulate((cost.seconds(n) if stream_of(n) == "compute" else 0 for n in nodes), initial=0.0)
+    )
+    stage_of = stages(nodes)
+    stage_starts = [i for i in range(len(nodes)) if i == 0 or stage_of[i] != stage_of[i - 1]]
+    position = {node: index for index, node in enumerate(nodes)}
+
+    issued: dict[Node, int] = {}
+    next_start = dict.fromkeys(LEAD, clock[-1])
+    next_position = dict.fromkeys(LEAD, len(nodes))
+    for index in reversed(range(len(nodes))):
+        node, stream = nodes[index], str(stream_of(nodes[index]))
+        if not isinstance(node.operator, CastShard | AllGather | Fetch):
+            continue
+        start = min(clock[index], next_start[stream]) - LEAD[stream] * cost.seconds(node)
+        earliest = stage_starts[max(0, bisect_right(stage_starts, index) - 1 - depth)]
+        if isinstance(node.operator, Fetch):
+            earliest = max(earliest, position[graph.producers[node.inputs[0]]] + 1)
+        issued[node] = max(earliest, min(index, next_position[stream], bisect_right(clock, start) - 1))
+        next_start[stream], next_position[stream] = max(start, clock[issued[node]]), issued[node]
+    order = sorted(nodes, key=lambda n: (issued.get(n, position[n]), n not in issued, position[n]))
+    return Graph(graph.inputs, tuple(order), graph.outputs)

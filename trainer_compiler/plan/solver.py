@@ -1,0 +1,172 @@
+"""Solves the keep, recompute or park choice as a mixed-integer program, with HiGHS."""
+
+from __future__ import annotations
+
+from collections import defaultdict
+from collections.abc import Iterable
+from dataclasses import dataclass
+
+import numpy as np
+from scipy.optimize import Bounds, LinearConstraint, milp
+from scipy.sparse import coo_array
+
+from trainer_compiler.passes.rematerialise import Choice
+from trainer_compiler.plan.problem import Problem
+
+# The solver stops within this share of the best possible step time. There is no time limit, which would
+# make a plan depend on the machine that builds it.
+GAP = 3e-4
+# The share of the host link that a plan may count on.
+LINK_USE = 0.9
+# Parking is nearly free, and keeping more so. These prices, per byte and as shares of the time that the
+# byte takes to cross the link, stop the solver from doing either for no gain.
+PARK_PRICE, KEEP_PRICE = 0.02, 0.001
+
+Terms = list[tuple[int, float]]
+
+
+@dataclass(frozen=True)
+class Solution:
+    choices: dict[str, Choice]
+    seconds: float
+    peak_bytes: int
+
+
+def fastest(problem: Problem, budget: int, host_bytes: int, gap: float = GAP) -> Solution | None:
+    """None if no choice fits."""
+    return _Formulation(problem, host_bytes).solve(budget, gap)
+
+
+def leanest(problem: Problem, host_bytes: int) -> Solution:
+    """The choice that needs the least memory on the card, however slow."""
+    solution = _Formulation(problem, host_bytes).solve(None, 10 * GAP)
+    assert solution is not None, "keeping everything is always a solution"
+    return solution
+
+
+class _Formulation:
+    """Bytes are in thousandths of the largest working set, and time in thousandths of the step."""
+
+    def __init__(self, problem: Problem, host_bytes: int) -> None:
+        self.problem = problem
+        self.byte = 1000 / max(block.backward_bytes for block in problem.blocks)
+        self.second = 1000 / problem.base_seconds
+        self.prices: list[float] = []
+        self.limits: list[float] = []
+        self.rows: list[tuple[Terms, float]] = []  # each sum is at most its bound
+
+        link_time = self.second / problem.host_rate
+        items = problem.items.items()
+        self.keep = {n: self._variable(KEEP_PRICE * i.nbytes * link_time, i.keepable) for n, i in items}
+        self.park = {
+            n: self._variable(PARK_PRICE * i.nbytes * link_time, i.parkable and i.nbytes <= host_bytes)
+            for n, i in items
+        }
+        self.binaries = len(self.prices)
+        # Whole numbers in any best solution, once the choices above are.
+        self.rerun = {n: self._variable(step.seconds * self.second, 1) for n, step in problem.steps.items()}
+        # Held at 1, it carries the rest of the step, so that the solver's gap is a share of the whole.
+        self.rest = self._variable(problem.base_seconds * self.second, 1)
+        self.peak = self._variable()
+        self._require_values()
+        self._charge_exposed_collectives()
+        self._limit_memory()
+        self.rows.append((self._bytes(self.park, problem.items), host_bytes * self.byte))
+
+    def solve(self, budget: int | None, gap: float) -> Solution | None:
+        prices, limits = np.array(self.prices), np.array(self.limits, float)
+        objective = prices.copy()
+        if budget is None:
+            objective *= GAP
+            objective[self.peak] = 1
+        else:
+            limits[self.peak] = budget * self.byte
+        entries = [(row, *term) for row, (terms, _) in enumerate(self.rows) for term in terms]
+        row, column, weight = zip(*entries, strict=True)
+        matrix = coo_array((weight, (row, column)), shape=(len(self.rows), len(prices))).tocsr()
+        result = milp(
+            objective,
+            integrality=np.arange(len(prices)) < self.binaries,
+            bounds=Bounds(np.arange(len(prices)) == self.rest, limits),
+            constraints=LinearConstraint(matrix, ub=[bound for _, bound in self.rows]),
+            options={"mip_rel_gap": gap},
+        )
+        if result.x is None:
+            return None
+        chosen = result.x > 0.5
+        choices: dict[str, Choice] = {
+            name: "keep" if chosen[self.keep[name]] else "park" if chosen[self.park[name]] else "recompute"
+            for name in self.problem.items
+        }
+        return Solution(choices, prices @ result.x / self.second, round(result.x[self.peak] / self.byte))
+
+    def _variable(self, price: float = 0.0, limit: float = np.inf) -> int:
+        self.prices.append(price)
+        self.limits.append(limit)
+        return len(self.prices) - 1
+
+    def _bytes(self, variables: dict[str, int], names: Iterable[str]) -> Terms:
+        return [(variables[name], self.problem.items[name].nbytes * self.byte) for name in names]
+
+    def _held(self, name: str, weight: float) -> Terms:
+        return [(self.keep[name], weight), (self.park[name], weight)]
+
+    def _require_values(self) -> None:
+        """What backward reads, and what a rerun step reads, is kept, parked or itself rerun."""
+
+        def absent(name: str) -> Terms:
+            return [*self._held(name, -1), (self.rerun[self.problem.items[name].producer], -1)]
+
+        for name, item in self.problem.items.items():
+            self.rows.append((self._held(name, 1), 1))
+            if item.needed or item.crosses:
+                self.rows.append((absent(name), -1))
+        for name, step in self.problem.steps.items():
+            self.rows += [([(self.rerun[name], 1), *absent(read)], 0) for read in sorted(step.inputs)]
+
+    def _charge_exposed_collectives(self) -> None:
+        """Gathering weights again is hidden only while backward computes for longer than it communicates."""
+        steps = self.problem.steps.items()
+        excess = [
+            (self.rerun[n], (step.collective_seconds - step.seconds) * self.second) for n, step in steps
+        ]
+        self.rows.append(([*excess, (self._variable(1), -1)], self.problem.collective_slack * self.second))
+
+    def _limit_memory(self) -> None:
+        problem = self.problem
+        own: dict[int, list[str]] = defaultdict(list)
+        inputs: dict[int, list[str]] = defaultdict(list)
+        for name, item in problem.items.items():
+            (inputs if item.crosses else own)[item.home].append(name)
+        link = LINK_USE * problem.host_rate * self.byte
+        self.rows.append(([(self.peak, -1)], -problem.update_bytes * self.byte))
+        below: Terms = []  # the bytes that earlier blocks keep
+        backlog: Terms = []  # the bytes that they have parked and that have yet to leave the card
+        for index, block in enumerate(problem.blocks):
+            here, before = own[index] + inputs[index], own[index - 1] + inputs[index - 1]
+            held = [*below, *self._bytes(self.keep, own[index]), *self._bytes(self.park, own[index])]
+            self.rows.append(([*held, *backlog, (self.peak, -1)], -block.forward_bytes * self.byte))
+
+            # The block that comes next in backward is fetched during this one.
+            arriving = self._bytes(self.park, before)
+            self.rows.append((arriving, link * block.backward_seconds))
+            remade, most = [], 0.0
+            for name in inputs[index] + inputs[index + 1]:
+                extra = problem.blocks[problem.items[name].home].rebuild_bytes * self.byte
+                remade, most = remade + self._held(name, -extra), most + extra
+            terms = [*held, *arriving, *remade, (self.peak, -1)]
+            self.rows.append((terms, -block.backward_bytes * self.byte - most))
+            # A dropped input is remade from the one before it, so that one must be there.
+            for first in inputs[index - 1]:
+                self.rows += [
+                    (self._held(first, -1) + self._held(second, -1), -1) for second in inputs[index]
+                ]
+
+            kept, waiting = (
+                self._variable(),
+                self._variable(limit=np.inf if index < len(problem.blocks) - 2 else 0),
+            )
+            self.rows.append(([*below, *self._bytes(self.keep, here), (kept, -1)], 0))
+            leaving = [*backlog, *self._bytes(self.park, here), (waiting, -1)]
+            self.rows.append((leaving, link * block.forward_seconds))
+            below, backlog = [(kept, 1)], [(waiting, 1)]

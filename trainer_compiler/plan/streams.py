@@ -1,0 +1,37 @@
+"""Which stream a node runs on, and which stage of the step it belongs to."""
+
+from __future__ import annotations
+
+from collections.abc import Sequence
+
+from trainer_compiler.ir import Node
+from trainer_compiler.ops.movement import Exchange, Fetch, Park
+from trainer_compiler.ops.optimizer import CastShard
+from trainer_compiler.ops.pointwise import Accumulate
+from trainer_compiler.ops.views import Layout
+from trainer_runtime.program import Stream
+
+# The phase and the block that the compute stream is working for.
+Stage = tuple[str, str]
+
+
+def stream_of(node: Node) -> Stream | None:
+    """None for a node that only describes a layout. One stream carries every collective, in one order."""
+    if isinstance(node.operator, Layout):
+        return None
+    if isinstance(node.operator, Exchange | CastShard | Accumulate):
+        return "collective"
+    if isinstance(node.operator, Park):
+        return "to_host"
+    return "to_device" if isinstance(node.operator, Fetch) else "compute"
+
+
+def stages(nodes: Sequence[Node]) -> list[Stage]:
+    """For each node. Recomputation and the other streams' work belong to the stage that they precede."""
+    current: Stage = nodes[-1].phase, nodes[-1].block
+    found = []
+    for node in reversed(nodes):
+        if node.phase != "recompute" and stream_of(node) == "compute":
+            current = node.phase, node.block
+        found.append(current)
+    return found[::-1]

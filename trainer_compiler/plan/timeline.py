@@ -1,0 +1,69 @@
+"""Simulates the streams, to predict when each node runs."""
+
+from __future__ import annotations
+
+from dataclasses import dataclass
+
+from trainer_compiler.ir import Graph, Value
+from trainer_compiler.plan.cost import CostModel
+from trainer_compiler.plan.streams import stream_of
+from trainer_runtime.program import STREAMS, Stream
+
+
+@dataclass(frozen=True)
+class Timeline:
+    """Seconds from the start of the graph, by node position."""
+
+    issues: list[float]  # when the compute stream reaches the node's place in the list
+    starts: list[float]
+    ends: list[float]
+    update_start: float  # the end, if the graph has no update
+    end: float
+    exposed: dict[Stream, float]  # how long the compute stream waits for each of the others
+    interference: float  # how much the collective stream's memory traffic slows the compute stream
+
+
+def simulate(graph: Graph, cost: CostModel) -> Timeline:
+    free = dict.fromkeys(STREAMS, 0.0)
+    exposed = dict.fromkeys(STREAMS[1:], 0.0)
+    ready: dict[Value, tuple[float, Stream]] = {}
+    issues, starts, ends = [], [], []
+    update_start, interference, owed = None, 0.0, 0.0
+
+    def wait(until: float, cause: Stream) -> None:
+        if until > free["compute"]:
+            exposed[cause] += until - free["compute"]
+            free["compute"] = until
+
+    def join() -> float:
+        for stream in exposed:
+            wait(free[stream], stream)
+        return free["compute"]
+
+    for node in graph.nodes:
+        if node.phase == "update" and update_start is None:
+            update_start = join()
+        issues.append(free["compute"])
+        available = max((ready[value] for value in node.inputs if value in ready), default=(0.0, STREAMS[0]))
+        stream = stream_of(node)
+        if stream is None:
+            start = end = free["compute"]
+        elif stream == "compute":
+            if available[0] > free[stream]:
+                wait(*available)
+                owed = 0.0  # an idle stream is not slowed
+            start, end = free[stream], free[stream] + cost.seconds(node) + owed
+            interference, owed = interference + owed, 0.0
+        else:
+            start = max(free[stream], free["compute"], available[0])
+            end = start + cost.seconds(node)
+            owed += cost.interference(node) if stream == "collective" else 0.0
+        if stream:
+            free[stream], available = end, (end, stream)
+        ready.update(dict.fromkeys(node.outputs, available))
+        starts.append(start)
+        ends.append(end)
+    end = join()
+    return Timeline(
+        issues, starts, ends, end if update_start is None else update_start, end, exposed, interference
+    )

@@ -1,0 +1,121 @@
+"""One build's choices: the model, the cards, and the limits that the plan must respect."""
+
+from __future__ import annotations
+
+import re
+from dataclasses import dataclass
+from decimal import Decimal
+from typing import Literal
+
+from trainer_compiler.spec.hardware import HardwareSpec, parse_gpus
+from trainer_compiler.spec.model import ModelSpec
+from trainer_runtime.errors import UserError
+from trainer_runtime.tensor import DType
+
+Precision = Literal["bf16", "fp32"]
+KERNEL_CHOICES = ("auto", "portable", "emitted", "library")
+LONGEST_SEQ_LEN = 2**22
+
+_UNITS = {"b": 1} | {
+    f"{prefix}{suffix}": base ** (power + 1)
+    for power, prefix in enumerate("kmgt")
+    for suffix, base in (("b", 1000), ("ib", 1024))
+}
+
+
+@dataclass(frozen=True)
+class JobSpec:
+    model: ModelSpec
+    source_layers: int  # of the whole model, which --layers may have cut
+    hardware: HardwareSpec
+    ranks: int
+    seq_len: int
+    precision: Precision
+    memory_budget: int
+    host_memory: int
+    accumulation_steps: int
+    kernels: str
+    fusion: bool
+
+    @property
+    def dtype(self) -> DType:
+        return "bf16" if self.precision == "bf16" else "f32"
+
+    @property
+    def gpus(self) -> str:
+        return "cpu" if self.hardware.is_cpu and self.ranks == 1 else f"{self.ranks}x{self.hardware.name}"
+
+    @property
+    def slug(self) -> str:
+        """A name that is safe for a folder, whatever the specs call themselves."""
+        return re.sub(r"[^\w.+-]+", "_", f"{self.model.name[:100]}-{self.gpus[:40]}").lstrip(".-")
+
+
+def make_job(
+    model: ModelSpec,
+    gpus: str = "auto",
+    *,
+    seq_len: int | None = None,
+    precision: Precision | None = None,
+    memory_budget: str | int | None = None,
+    host_memory: str | int = 0,
+    gradient_accumulation_steps: int = 1,
+    kernels: str = "auto",
+    layers: int | None = None,
+    fusion: bool = True,
+) -> JobSpec:
+    """The arguments are the flags of `trainer-compiler build`. Sizes are bytes, or text such as "76.9GB"."""
+    ranks, card = parse_gpus(gpus)
+    seq_len = model.seq_len if seq_len is None else seq_len
+    if not 2 <= seq_len <= LONGEST_SEQ_LEN:
+        raise UserError(f"--seq-len must be from 2 to {LONGEST_SEQ_LEN:,}, not {seq_len}.")
+    if gradient_accumulation_steps < 1:
+        raise UserError(
+            f"--gradient-accumulation-steps must be 1 or more, not {gradient_accumulation_steps}."
+        )
+    if precision == "fp32" and not card.is_cpu:
+        raise UserError("GPU kernels compute in bf16. Drop --precision fp32, or build with --gpus cpu.")
+    if kernels not in KERNEL_CHOICES:
+        raise UserError(f"--kernels takes one of {', '.join(KERNEL_CHOICES)}, not {kernels!r}.")
+    return JobSpec(
+        model=model if layers is None else model.first_layers(layers),
+        source_layers=len(model.layer_types),
+        hardware=card,
+        ranks=ranks,
+        seq_len=seq_len,
+        precision=precision or ("fp32" if card.is_cpu else "bf16"),
+        memory_budget=_budget(memory_budget, card, ranks),
+        host_memory=parse_size(host_memory, "--host-memory"),
+        accumulation_steps=gradient_accumulation_steps,
+        kernels=kernels,
+        fusion=fusion,
+    )
+
+
+def parse_size(size: str | int, flag: str) -> int:
+    if isinstance(size, int) and size >= 0:
+        return size
+    match = re.fullmatch(r"(\d+\.?\d*|\.\d+)\s*([a-z]*)", str(size).strip().lower())
+    if not match or (match[2] not in _UNITS and (match[2] or Decimal(match[1]))):
+        raise UserError(f"{flag} {size} is not a size with a unit. Write it as 76.9GB or 72GiB.")
+    return int(Decimal(match[1]) * _UNITS.get(match[2], 0))
+
+
+def format_size(size: float) -> str:
+    """In the decimal units that the flags take."""
+    for unit in ("TB", "GB", "MB", "kB"):
+        if size >= _UNITS[unit.lower()]:
+            return f"{size / _UNITS[unit.lower()]:.2f} {unit}"
+    return f"{size:.0f} B"
+
+
+def _budget(asked: str | int | None, card: HardwareSpec, ranks: int) -> int:
+    if asked is None:
+        return (card.memory_bytes - card.reserve_bytes) // (ranks if card.is_cpu else 1)
+    budget = parse_size(asked, "--memory-budget")
+    if budget > card.memory_bytes:
+        raise UserError(
+            f"--memory-budget {asked} is more than the {format_size(card.memory_bytes)} that {card.name} has. "
+            "Lower it, or leave it out to use the whole card."
+        )
+    return budget

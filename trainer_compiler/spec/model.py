@@ -1,0 +1,155 @@
+"""A model's architecture and sizes, under Hugging Face's names."""
+
+from __future__ import annotations
+
+from dataclasses import asdict, dataclass, replace
+from typing import Any
+
+from trainer_compiler.spec.table import Table
+from trainer_runtime.errors import UserError
+
+MODEL_TYPES = ("qwen3_5", "qwen3", "llama")
+LAYER_TYPES = ("full_attention", "linear_attention")
+DEFAULT_SEQ_LEN = 2048
+MOST_LAYERS = 4096
+
+
+@dataclass(frozen=True)
+class Llama3Scaling:
+    factor: float
+    low_freq_factor: float
+    high_freq_factor: float
+    original_max_position_embeddings: int
+
+
+@dataclass(frozen=True)
+class DeltaNetSizes:
+    linear_num_key_heads: int
+    linear_num_value_heads: int
+    linear_key_head_dim: int
+    linear_value_head_dim: int
+    linear_conv_kernel_dim: int
+
+
+@dataclass(frozen=True)
+class ModelSpec:
+    name: str
+    model_type: str
+    vocab_size: int
+    hidden_size: int
+    intermediate_size: int
+    layer_types: tuple[str, ...]
+    num_attention_heads: int
+    num_key_value_heads: int
+    head_dim: int
+    rms_norm_eps: float
+    tie_word_embeddings: bool
+    initializer_range: float
+    max_position_embeddings: int
+    rope_theta: float
+    partial_rotary_factor: float
+    rope_scaling: Llama3Scaling | None
+    delta_net: DeltaNetSizes | None
+    seq_len: int  # the default of --seq-len
+
+    @property
+    def rotary_dim(self) -> int:
+        return int(self.head_dim * self.partial_rotary_factor)
+
+    def first_layers(self, count: int) -> ModelSpec:
+        if not 0 < count <= len(self.layer_types):
+            raise UserError(f"{self.name} has {len(self.layer_types)} layers; --layers takes 1 to that many.")
+        return replace(self, layer_types=self.layer_types[:count])
+
+    def to_config(self) -> dict[str, Any]:
+        """The config.json from which transformers builds this model."""
+        config = asdict(self)
+        rope = {"rope_type": "llama3" if self.rope_scaling else "default", "rope_theta": self.rope_theta}
+        rope |= config["rope_scaling"] or {}
+        config["num_hidden_layers"] = len(self.layer_types)
+        if self.delta_net:
+            rope["partial_rotary_factor"] = self.partial_rotary_factor
+            config |= config["delta_net"] | {"model_type": "qwen3_5_text", "layer_types": [*self.layer_types]}
+        else:
+            del config["layer_types"]
+        for key in ("name", "seq_len", "delta_net", "rope_scaling", "rope_theta", "partial_rotary_factor"):
+            del config[key]
+        architecture = f"{self.model_type.capitalize()}ForCausalLM"
+        return config | {"architectures": [architecture], "rope_parameters": rope}
+
+
+def read_model(table: Table, name: str) -> ModelSpec:
+    """From a spec file or a flattened config. What is left out defaults as it does in transformers."""
+    model_type = table.text("model_type", among=MODEL_TYPES)
+    hybrid = model_type == "qwen3_5"
+    hidden, heads = table.count("hidden_size"), table.count("num_attention_heads")
+    longest = table.count("max_position_embeddings", 2048 if model_type == "llama" else 32768)
+    spec = ModelSpec(
+        name=name,
+        model_type=model_type,
+        vocab_size=table.count("vocab_size"),
+        hidden_size=hidden,
+        intermediate_size=table.count("intermediate_size"),
+        layer_types=_layer_types(table, hybrid),
+        num_attention_heads=heads,
+        num_key_value_heads=table.count("num_key_value_heads", heads if model_type == "llama" else None),
+        head_dim=table.count("head_dim", {"qwen3_5": 256, "qwen3": 128}.get(model_type, hidden // heads)),
+        rms_norm_eps=table.number("rms_norm_eps", 1e-6),
+        tie_word_embeddings=table.flag("tie_word_embeddings", False),
+        initializer_range=table.number("initializer_range", 0.02),
+        max_position_embeddings=longest,
+        rope_theta=table.number("rope_theta", 10000.0),
+        partial_rotary_factor=table.number("partial_rotary_factor", 0.25 if hybrid else 1.0),
+        rope_scaling=_rope_scaling(table),
+        delta_net=_delta_net(table) if hybrid else None,
+        seq_len=table.count("seq_len", min(DEFAULT_SEQ_LEN, longest)),
+    )
+    if heads % spec.num_key_value_heads:
+        table.refuse("num_attention_heads must be a multiple of num_key_value_heads.")
+    if spec.rotary_dim % 2 or not 0 < spec.rotary_dim <= spec.head_dim:
+        table.refuse("head_dim times partial_rotary_factor must be an even number from 2 to head_dim.")
+    if not hybrid and spec.rotary_dim != spec.head_dim:
+        table.refuse(f"{model_type} rotates whole heads. Remove partial_rotary_factor.")
+    return spec
+
+
+def _layer_types(table: Table, hybrid: bool) -> tuple[str, ...]:
+    layers = table.count("num_hidden_layers", most=MOST_LAYERS)
+    interval = table.count("full_attention_interval", 4) if hybrid else 1
+    kinds = table.get("layer_types", [LAYER_TYPES[bool((i + 1) % interval)] for i in range(layers)])
+    if not isinstance(kinds, list) or len(kinds) != layers:
+        table.refuse(f"layer_types must list num_hidden_layers = {layers} layers.")
+    supported = LAYER_TYPES if hybrid else LAYER_TYPES[:1]
+    for kind in kinds:
+        if kind not in supported:
+            table.refuse(
+                f"the layer type {kind!r} is not supported. Use a model of {' and '.join(supported)}."
+            )
+    return tuple(kinds)
+
+
+def _rope_scaling(table: Table) -> Llama3Scaling | None:
+    if table.text("rope_type", "default", among=("default", "llama3")) == "default":
+        return None
+    scaling = Llama3Scaling(
+        table.number("factor"),
+        table.number("low_freq_factor"),
+        table.number("high_freq_factor"),
+        table.count("original_max_position_embeddings"),
+    )
+    if scaling.high_freq_factor <= scaling.low_freq_factor:
+        table.refuse("high_freq_factor must be greater than low_freq_factor.")
+    return scaling
+
+
+def _delta_net(table: Table) -> DeltaNetSizes:
+    sizes = DeltaNetSizes(
+        table.count("linear_num_key_heads", 16),
+        table.count("linear_num_value_heads", 32),
+        table.count("linear_key_head_dim", 128),
+        table.count("linear_value_head_dim", 128),
+        table.count("linear_conv_kernel_dim", 4),
+    )
+    if sizes.linear_num_value_heads % sizes.linear_num_key_heads:
+        table.refuse("linear_num_value_heads must be a multiple of linear_num_key_heads.")
+    return sizes

@@ -1,0 +1,88 @@
+"""Finds the model that a user names: a bundled spec, a spec file, a Hugging Face folder or a hub id."""
+
+from __future__ import annotations
+
+from dataclasses import replace
+from pathlib import Path
+from typing import Any
+
+from trainer_compiler.assets import MODEL_SPECS
+from trainer_compiler.spec.model import ModelSpec, read_model
+from trainer_compiler.spec.table import Table, suggestion
+from trainer_runtime.errors import UserError
+from trainer_runtime.hub import model_folder
+from trainer_runtime.model_config import flatten_config, read_config
+
+# Settings that change a model's mathematics, each with the only value that we implement.
+IMPLEMENTED: dict[str, Any] = {
+    "hidden_act": "silu",
+    "attention_bias": False,
+    "mlp_bias": False,
+    "attention_dropout": 0,
+    "attn_output_gate": True,
+    "use_sliding_window": False,
+}
+_EXPERT_KEYS = ("num_experts", "num_local_experts", "n_routed_experts")
+
+
+def bundled_models() -> list[str]:
+    return sorted(path.stem for path in MODEL_SPECS.glob("*.toml"))
+
+
+def load_model(name: str) -> ModelSpec:
+    path = Path(name).expanduser()
+    if _is_bundled(name):
+        return _from_spec_file(MODEL_SPECS / f"{name.lower()}.toml")
+    if path.suffix.lower() == ".toml":
+        return _from_spec_file(path)
+    if path.is_file():
+        stem = path.resolve().parent.name if path.name == "config.json" else path.stem
+        return model_from_config(read_config(path), stem, str(path))
+    if not path.exists() and "/" not in name:
+        raise UserError(
+            f"There is no model called {name!r}.{suggestion(name.lower(), bundled_models())} Name one from "
+            "`trainer-compiler list`, a spec file, a Hugging Face folder or a hub id such as owner/model."
+        )
+    config = model_folder(name, ["config.json"]) / "config.json"
+    return model_from_config(read_config(config), path.resolve().name, str(config))
+
+
+def names_checkpoint(name: str) -> bool:
+    """Whether the model is named by something that also has weights: a folder or a hub id."""
+    return not (_is_bundled(name) or name.lower().endswith(".toml") or Path(name).expanduser().is_file())
+
+
+def model_from_config(config: dict[str, Any], name: str, source: str = "config.json") -> ModelSpec:
+    flat = flatten_config(config)
+    table = Table(flat, source)
+    if "moe" in str(flat.get("model_type")) or any(flat.get(key) for key in _EXPERT_KEYS):
+        table.refuse("mixture-of-experts (MoE) models are not supported. Use a dense model.")
+    if flat.get("use_sliding_window", "sliding_window" in flat):
+        table.refuse("sliding-window attention is not supported. Use a model with full attention.")
+    if "quantization_config" in config or "quantization_config" in flat:
+        table.refuse("quantised checkpoints cannot be trained. Use the model's bf16 release.")
+    spec = read_model(table, name)
+    for key, value in IMPLEMENTED.items():
+        if flat.get(key, value) != value:
+            table.refuse(f"{key} = {flat[key]!r} is not supported. Use a model with {key} = {value!r}.")
+    return _with_bundled_seq_len(spec)
+
+
+def _is_bundled(name: str) -> bool:
+    return name.lower() in bundled_models() and not Path(name, "config.json").is_file()
+
+
+def _from_spec_file(path: Path) -> ModelSpec:
+    table = Table.from_toml(path)
+    spec = read_model(table, table.text("name", path.stem))
+    table.refuse_unknown_keys()
+    return spec
+
+
+def _with_bundled_seq_len(spec: ModelSpec) -> ModelSpec:
+    """A checkpoint of a bundled model gets that model's default sequence length."""
+    for name in bundled_models():
+        bundled = _from_spec_file(MODEL_SPECS / f"{name}.toml")
+        if replace(bundled, name=spec.name, seq_len=spec.seq_len) == spec:
+            return replace(spec, seq_len=bundled.seq_len)
+    return spec
