@@ -10,7 +10,6 @@ from trainer_runtime.program import Scalar, TensorMap
 from trainer_runtime.tensor import ITEM_BYTES
 
 ARGUMENT_BYTES = 128  # the largest argument, a tensor map
-MAX_RANK = 5
 
 
 class KernelFault(AssertionError):
@@ -66,24 +65,16 @@ def _pack(argument, base):
 
 def _encode(tiled, base):
     """The emulator's own CUtensorMap, from a description that cuTensorMapEncodeTiled would accept."""
-    item, rank = ITEM_BYTES[tiled.tensor.dtype], len(tiled.extents)
+    tensor, item = tiled.tensor, ITEM_BYTES[tiled.tensor.dtype]
     box_bytes = tiled.box[0] * item
     rules = {
-        "one stride fewer than extents": len(tiled.stride_bytes) + 1 == len(tiled.box) == rank <= MAX_RANK,
-        "an address and strides in multiples of 16": not any(
-            n % 16 for n in (tiled.tensor.offset, box_bytes, *tiled.stride_bytes)
-        ),
+        "two dimensions": len(tiled.stride_bytes) + 1 == len(tiled.box) == len(tiled.extents) == 2,
+        "multiples of 16 bytes": not any(n % 16 for n in (tensor.offset, box_bytes, *tiled.stride_bytes)),
         "a box of 1 to 256 each way": all(1 <= n <= 256 for n in tiled.box),
         "box rows as wide as the swizzle": tiled.swizzle_bytes in (0, box_bytes),
     }
     for rule, holds in rules.items():
         if not holds:
             raise KernelFault(f"a tensor map needs {rule}: {tiled}")
-
-    def padded(values):
-        return (*values, *[1] * (MAX_RANK - len(values)))
-
-    strides, extents, box = padded((item, *tiled.stride_bytes)), padded(tiled.extents), padded(tiled.box)
-    return struct.pack(
-        "6q12i", base + tiled.tensor.offset, *strides, *extents, *box, rank, tiled.swizzle_bytes
-    )
+    layout = *tiled.stride_bytes, item, *tiled.extents, *tiled.box, tiled.swizzle_bytes
+    return struct.pack("9q", base + tensor.offset, *layout, tensor.dtype == "f32")

@@ -35,6 +35,26 @@ struct AsyncCopy {
   int bytes, group;
 };
 
+// Shared memory that an asynchronous instruction may read at any time until the wait for its group.
+struct Reading {
+  const uint8_t* chunk;
+  uint8_t contents[16];
+  int group;
+};
+
+struct PendingSum {
+  float* registers;
+  int count, group;
+  float values[128];
+};
+
+struct Load {
+  int rank;
+  uint8_t* destination;
+  std::vector<uint8_t> data;
+  void* barrier;
+};
+
 struct Block;
 
 struct Thread {
@@ -53,7 +73,9 @@ struct Thread {
   uint64_t seen;
 
   std::vector<AsyncCopy> copies;
-  int copy_groups;
+  std::vector<Reading> stores;
+  std::vector<PendingSum> sums;
+  int copy_groups, store_groups, product_groups;  // committed so far
   jmp_buf context;
 };
 
@@ -71,6 +93,8 @@ struct Block {
   std::vector<uint8_t> static_shared;  // while another block has the library's own
   NamedBarrier barriers[16];
   int votes;
+  std::vector<Reading> products[8];  // by warpgroup
+  int registers[8];
 
   // For each 16 bytes of `shared`, the value of `proxy_fences` at the last ordinary store.
   std::vector<int> stored_at;
@@ -91,7 +115,16 @@ void find_kernel_image();
 void check_global(const void* pointer, size_t bytes, Access access, size_t alignment = 1);
 void check_shared(const void* pointer, size_t bytes, Access access, size_t alignment = 1);
 uint8_t* shared_pointer(Block& block, uint32_t address, size_t bytes);
-void check_fenced(Block& block, const uint8_t* shared);
+Reading start_reading(const uint8_t* chunk, int group);
+void retire(std::vector<Reading>& readings, int groups_before, const char* reader);
+
+// copy_engine.cpp
+extern std::vector<Load> loads_in_flight;
+bool land_a_load();
+
+inline uint32_t swizzled(uint32_t address, uint32_t swizzle_bytes) {
+  return swizzle_bytes ? address ^ (address >> 3 & (swizzle_bytes - 16)) : address;
+}
 
 inline float from_bf16(uint16_t bits) { return __builtin_bit_cast(float, uint32_t{bits} << 16); }
 

@@ -87,11 +87,26 @@ void check_shared(const void* pointer, size_t bytes, Access access, size_t align
   }
 }
 
-void check_fenced(Block& block, const uint8_t* shared) {
-  if (block.stored_at[(shared - block.shared) / 16] == block.proxy_fences) {
+Reading start_reading(const uint8_t* chunk, int group) {
+  const Block& block = *current->block;
+  if (block.stored_at[(chunk - block.shared) / 16] == block.proxy_fences) {
     fail("TMA or wgmma reads byte %ld of shared memory with no proxy fence after the store to it",
-         shared - block.shared);
+         chunk - block.shared);
   }
+  Reading reading{chunk, {}, group};
+  memcpy(reading.contents, chunk, sizeof reading.contents);
+  return reading;
+}
+
+void retire(std::vector<Reading>& readings, int groups_before, const char* reader) {
+  auto reading = readings.begin();
+  for (; reading != readings.end() && reading->group < groups_before; ++reading) {
+    if (memcmp(reading->chunk, reading->contents, sizeof reading->contents)) {
+      fail("byte %ld of shared memory was overwritten before the wait for %s that reads it",
+           reading->chunk - current->block->shared, reader);
+    }
+  }
+  readings.erase(readings.begin(), reading);
 }
 
 uint8_t* dynamic_shared() { return current->block->shared; }

@@ -5,6 +5,7 @@
 #include <sys/mman.h>
 #include <ucontext.h>
 
+#include "emulator_sm90.h"
 #include "machine.h"
 
 namespace emulator {
@@ -29,6 +30,7 @@ Thread threads[kMaxThreads];
 int fibers;  // how many of `threads` stand at the top of `fiber`'s loop
 jmp_buf scheduler, abandon;
 Block* resident;  // whose static shared memory the library holds
+NamedBarrier cluster_barrier;
 char message[4096];
 
 [[gnu::noinline]] void switch_context(jmp_buf from, jmp_buf to) {
@@ -48,11 +50,20 @@ void release_if_complete(Block& block, NamedBarrier& barrier) {
   }
 }
 
+void release_cluster_if_complete() {
+  cluster_barrier.expected = 0;
+  for (const Block& block : blocks) cluster_barrier.expected += block.running;
+  release_if_complete(*current->block, cluster_barrier);
+}
+
 void fiber() {
   for (;;) {
     suspend(Thread::returned, "the end");
     launch.entry(launch.arguments);
+    if (!current->stores.empty()) fail("returns before the wait for its TMA stores");
+    if (!current->sums.empty()) fail("returns before the wait for its wgmma");
     --current->block->running;
+    release_cluster_if_complete();
     release_if_complete(*current->block, current->block->barriers[0]);
   }
 }
@@ -147,6 +158,8 @@ bool wake_paused(int count) {
 void start_cluster(uint3 first) {
   blocks.assign(launch.cluster, {});
   resident = nullptr;
+  cluster_barrier = {};
+  loads_in_flight.clear();
   for (int rank = 0; rank < launch.cluster; ++rank) {
     Block& block = blocks[rank];
     block.index = {first.x + rank, first.y, first.z};
@@ -160,7 +173,8 @@ void start_cluster(uint3 first) {
     for (int i = 0; i < launch.threads; ++i) {
       Thread& thread = block.threads[i];
       thread.state = Thread::ready, thread.block = &block, thread.index = i;
-      thread.copies.clear();
+      thread.copies.clear(), thread.stores.clear(), thread.sums.clear();
+      thread.copy_groups = thread.store_groups = thread.product_groups = 0;
     }
   }
 }
@@ -175,7 +189,7 @@ void run_cluster(uint3 first, bool reversed) {
       const int lanes = launch.threads - lane_0 < kWarp ? launch.threads - lane_0 : kWarp;
       moved |= advance_warp(blocks[warp / warps].threads + lane_0, lanes, reversed);
     }
-    if (!moved && !(++polls < kMaxIdlePolls && wake_paused(count))) break;
+    if (!moved && !land_a_load() && !(++polls < kMaxIdlePolls && wake_paused(count))) break;
   }
   for (const Block& block : blocks) {
     if (block.running) report_deadlock(count);
@@ -247,6 +261,13 @@ void barrier(int id, int threads, bool wait) {
   ++named.arrived;
   release_if_complete(*current->block, named);
   if (wait && named.generation == generation) watch(id ? "a named barrier" : "__syncthreads", &named.generation);
+}
+
+void cluster_sync() {
+  const uint64_t generation = cluster_barrier.generation;
+  ++cluster_barrier.arrived;
+  release_cluster_if_complete();
+  if (cluster_barrier.generation == generation) watch("the cluster's barrier", &cluster_barrier.generation);
 }
 
 int barrier_count(bool predicate) {
