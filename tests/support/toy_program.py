@@ -4,18 +4,26 @@ Each micro-step gathers the weights, parks `weights * tokens` on the host, bring
 it into the gradient. The update subtracts that from the weights, and reports the sum of all gradients.
 """
 
+import shutil
+from dataclasses import replace
+from pathlib import Path
+
 import numpy as np
 
+from trainer_runtime import program_file
 from trainer_runtime.program import (
     Buffer,
     Collective,
     Compute,
     Job,
+    Kernel,
+    Launch,
     Model,
     ParameterGroup,
     Ports,
     Program,
     Record,
+    Scalar,
     Transfer,
     Wait,
 )
@@ -44,7 +52,8 @@ def toy_program(ranks):
         return Tensor(arena, buffers[-1].offset, dtype, (size,), size)
 
     def compute(operator, inputs, output, **attributes):
-        return Compute("compute", operator, operator, attributes, inputs, (output,), (), ())
+        launch = Launch(f"toy_{operator}", (1, 1, 1), (*inputs, output, Scalar(inputs[0].size)))
+        return Compute("compute", operator, operator, attributes, inputs, (output,), (), (launch,))
 
     def after(first, then, event):
         return Record(first, event), Wait(then, event)
@@ -93,6 +102,28 @@ def toy_program(ranks):
     return Program(
         job, Model("toy", 1, (), {}, {}, (), {}, {}), ends, tuple(buffers), ports, (group,), (), entries
     )
+
+
+def toy_package(folder, ranks, architecture="sm_90a"):
+    """Writes the Program for a GPU, with its CUBINs."""
+    from trainer_compiler.emit.nvcc import compile_sources
+    from trainer_compiler.emit.sources import Source, Sources
+    from trainer_compiler.ops.slot_sum import transport_launch
+
+    sources = Sources()
+    sources.launch(transport_launch())
+    toys = Source("toys", Path(__file__).with_name("toy_kernels.cu").read_text(), None, {})
+    *slot_sum, cubin = compile_sources([*sources.all(), toys], architecture)
+    kernels = [Kernel(f"toy_{name}", 128, 0) for name in ("place", "multiply", "total", "subtract")]
+    kernels += [Kernel("toy_scale", 128, 100_000), Kernel("toy_load_tile", 32, 0)]
+    (folder / "kernels").mkdir(parents=True)
+    for name, path in [(k.name, cubin.path) for k in kernels] + [(c.source.name, c.path) for c in slot_sum]:
+        shutil.copy(path, folder / "kernels" / f"{name}.cubin")
+    program = toy_program(ranks)
+    job = replace(program.job, card="a card", architecture=architecture)
+    program = replace(program, job=job, kernels=(*kernels, *sources.kernels()))
+    (folder / program_file.PROGRAM_FILE).write_text(program_file.dumps(program))
+    return program
 
 
 def train_once(rank):

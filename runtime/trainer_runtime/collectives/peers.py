@@ -7,18 +7,18 @@ import threading
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 from dataclasses import dataclass
-from typing import Any, Literal
+from typing import Any, Literal, NoReturn
 
 
 @dataclass(frozen=True)
 class Message:
     """What a rank and the coordinator say to each other.
 
-    To the coordinator: `gather` (note: the occasion), `pulse` (note: see `Peers.pulse`), `fault` (the cause).
-    From it: `gathered`, `pulse`, `stop` (note: a signal's number), `end` (the cause).
+    To the coordinator: `gather` (note: the occasion), `pulse` (note: see `Peers.pulse`), `fault` (the cause),
+    and to a supervisor `result`. From it: `gathered`, `pulse`, `stop` (a signal's number), `end` (the cause).
     """
 
-    kind: Literal["gather", "gathered", "pulse", "fault", "stop", "end"]
+    kind: Literal["gather", "gathered", "pulse", "fault", "result", "stop", "end"]
     note: Any = None
     parts: tuple[bytes, ...] = ()
 
@@ -60,6 +60,15 @@ class Peers:
         self._progress += 1
         self.check()
 
+    def fail(self, cause: str) -> NoReturn:
+        """Ends the run on every rank."""
+        self.report(cause)
+        raise RunEnded(cause)
+
+    def report(self, cause: str) -> None:
+        self.send(Message("fault", cause))
+        self.deliver(Message("end", cause))
+
     def check(self) -> None:
         if self.end_cause is not None:
             raise RunEnded(self.end_cause)
@@ -68,11 +77,11 @@ class Peers:
     def waiting(self) -> Iterator[None]:
         """Marks time spent on other ranks or on the device, for which this rank is not to blame."""
         self.advance()
-        self._waiting = True
+        outer, self._waiting = self._waiting, True
         try:
             yield
         finally:
-            self._waiting = False
+            self._waiting = outer
             self._progress += 1
 
     def pulse(self) -> Message:

@@ -11,7 +11,7 @@ import numpy as np
 from trainer_runtime.collectives.on_cpu import CpuTransport
 from trainer_runtime.collectives.peers import Peers
 from trainer_runtime.devices.cpu_debug import Saboteur
-from trainer_runtime.devices.host_memory import require_host_memory
+from trainer_runtime.errors import UserError
 from trainer_runtime.program import Collective, Compute, Entry, Instruction, Program, Transfer
 from trainer_runtime.rank import References, check_values
 from trainer_runtime.tensor import Tensor
@@ -27,13 +27,16 @@ class CpuRank:
         program: Program,
         peers: Peers,
         transport: CpuTransport,
-        references: References,
+        references: References | None,
         debug_seed: int | None = None,
     ) -> None:
+        if references is None:
+            raise UserError(
+                "The CPU device computes with the compiler's NumPy operators. Install trainer-compiler here."
+            )
         self.program, self.index = program, peers.index
         self._peers, self._transport, self._references = peers, transport, references
         self.allocated_bytes = program.arena_bytes["device"]
-        require_host_memory(sum(program.arena_bytes.values()), "The CPU device")
         self._arenas = {name: np.zeros(size, np.uint8) for name, size in program.arena_bytes.items()}
         self._saboteur = None if debug_seed is None else Saboteur(program, self._arenas, debug_seed)
 

@@ -13,6 +13,10 @@ from trainer_runtime.collectives.peers import Message
 TICK_SECONDS = 0.1
 
 
+def pulse_seconds(timeout: float) -> float:
+    return min(timeout / 10, 2.0)
+
+
 class Stopwatch:
     """Time that this process has been running: Ctrl-Z or a laptop's sleep is not a stall."""
 
@@ -29,22 +33,27 @@ class Stopwatch:
 
 @dataclass
 class _Vitals:
-    heard_at: float = 0.0
-    progress: int = -1
+    heard_at: float
+    progress: int | None = None  # until its first pulse
     waiting: bool = False
     position: int = 0
 
 
 class Coordinator:
-    """Any thread may call it. `deliver(index, message)` must not block."""
+    """Any thread may call it. `deliver(index, message)` must not block.
 
-    def __init__(self, size: int, timeout: float, deliver: Callable[[int, Message], None]) -> None:
+    Ranks get `head_start` seconds on top of the timeout to be heard from for the first time.
+    """
+
+    def __init__(
+        self, size: int, timeout: float, deliver: Callable[[int, Message], None], head_start: float = 0.0
+    ) -> None:
         self.cause: str | None = None  # the first fault; the later ones are its echoes
         self._size, self._timeout, self._deliver = size, timeout, deliver
-        self._vitals = [_Vitals() for _ in range(size)]
+        self._vitals = [_Vitals(head_start) for _ in range(size)]
         self._arrivals: dict[int, Message] = {}
         self._clock = Stopwatch()
-        self._progress_at = 0.0
+        self._progress_at = self._pulsed_at = 0.0
         self._lock = threading.RLock()
 
     def receive(self, index: int, message: Message) -> None:
@@ -66,10 +75,17 @@ class Coordinator:
         """To be called every tick. A run has stalled when some rank waits and no rank moves."""
         with self._lock:
             now = self._clock.tick()
+            if now - self._pulsed_at >= pulse_seconds(self._timeout):
+                self._pulsed_at = now
+                self.broadcast(Message("pulse"))
             silent = [i for i, vitals in enumerate(self._vitals) if now - vitals.heard_at > self._timeout]
-            if silent:
+            absent = [i for i, vitals in enumerate(self._vitals) if vitals.progress is None]
+            stuck = now - self._progress_at > self._timeout and any(v.waiting for v in self._vitals)
+            if silent and set(silent) <= set(absent):
+                self._end_stall(silent, "did not join")
+            elif silent:
                 self._end_stall(silent, "stopped answering")
-            elif now - self._progress_at > self._timeout and any(vitals.waiting for vitals in self._vitals):
+            elif stuck and not absent:
                 self._end_stall(*self._laggards())
 
     def end(self, cause: str) -> None:

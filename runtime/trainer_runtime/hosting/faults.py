@@ -4,10 +4,12 @@ from __future__ import annotations
 
 import sys
 import traceback
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager
 from typing import TypeVar
 
-from trainer_runtime.collectives.peers import Message, Peers, RunEnded
+from trainer_runtime.collectives.peers import Peers
+from trainer_runtime.command import describe_os_error
 from trainer_runtime.errors import UserError
 
 Result = TypeVar("Result")
@@ -22,27 +24,24 @@ class RankFault(UserError):
     """A rank raised, died or stalled, and so the run ended. The message names the rank and the cause."""
 
 
-def run_to_the_end(body: Body[Result], peers: Peers) -> Result:
-    """Runs a rank, and tells the others if it fails. No rank succeeds unless all of them do."""
+@contextmanager
+def reporting_faults(peers: Peers) -> Iterator[None]:
+    """Tells the other ranks of an exception as it passes, unless the run has already ended."""
     try:
-        result = body(peers)
-        peers.gather("the end of its work")
-    except RunEnded:
-        raise
+        yield
     except BaseException as error:
-        report(peers, error)
+        if peers.end_cause is None:
+            peers.report(_describe(peers, error))
         raise
-    return result
 
 
-def report(peers: Peers, error: BaseException) -> None:
-    if peers.end_cause is not None:
-        return
-    if isinstance(error, UserError | OSError):
-        cause = f"Rank {peers.index}: {error}"
-    else:
-        cause = f"Rank {peers.index} failed with {type(error).__name__}: {error}"
-        if peers.size > 1:  # a lone rank's exception is raised as it is
-            traceback.print_exception(error, file=sys.stderr)
-    peers.send(Message("fault", cause))
-    peers.deliver(Message("end", cause))
+def _describe(peers: Peers, error: BaseException) -> str:
+    if isinstance(error, UserError):
+        return f"Rank {peers.index}: {error}"
+    if isinstance(error, OSError):
+        return f"Rank {peers.index}: {describe_os_error(error)}"
+    if isinstance(error, MemoryError):
+        return f"Rank {peers.index} ran out of host memory. Free some, or build a smaller job."
+    if peers.size > 1:  # a bug, whose traceback would be lost; a lone rank's exception is raised as it is
+        traceback.print_exception(error, file=sys.stderr)
+    return f"Rank {peers.index} failed with {type(error).__name__}: {error}"

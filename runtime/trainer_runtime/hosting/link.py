@@ -1,4 +1,4 @@
-"""Messages between a rank's process and the coordinator's, over a pipe or a socket. No pickles cross it."""
+"""Messages between a rank's process and the coordinator's, over a pipe or a socket."""
 
 from __future__ import annotations
 
@@ -30,10 +30,10 @@ class Link:
     def send(self, message: Message) -> None:
         self._outbox.put(message)
 
-    def flush(self) -> None:
+    def flush(self, seconds: float = FLUSH_SECONDS) -> None:
         """Sends what is queued, and nothing after it."""
         self._outbox.put(None)
-        self._writer.join(FLUSH_SECONDS)
+        self._writer.join(seconds)
 
     def _write(self) -> None:
         with suppress(OSError):  # the reader reports a lost connection

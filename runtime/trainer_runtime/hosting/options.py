@@ -17,9 +17,15 @@ class Hosting:
     threads: bool | None = None  # None: processes for several GPUs, otherwise threads
     share_gpu: bool = False
     timeout: float = DEFAULT_TIMEOUT_SECONDS
+    cuda_graphs: bool = True
     debug_seed: int | None = None
 
 
+cuda_graphs_option = click.option(
+    "--cuda-graphs/--no-cuda-graphs",
+    default=True,
+    help="Replay each step as a CUDA graph (the default), or queue its kernels one by one.",
+)
 _OPTIONS = (
     click.option(
         "--threads/--processes",
@@ -35,6 +41,7 @@ _OPTIONS = (
         metavar="SECONDS",
         help="End the run when a rank has kept the others waiting for this long.",
     ),
+    cuda_graphs_option,
     click.option(
         "--debug-seed",
         type=int,

@@ -17,7 +17,8 @@ ECHO_SECONDS = 1.0
 class StopRequest:
     """The handler only takes note, as it may interrupt code that holds a lock; the host polls `signal`."""
 
-    def __init__(self) -> None:
+    def __init__(self, enabled: bool = False) -> None:
+        self.enabled = enabled
         self.signal: int | None = None
         self._asked_at = 0.0
 
@@ -30,7 +31,7 @@ class StopRequest:
 
 @contextmanager
 def catching_stop_signals(enabled: bool) -> Iterator[StopRequest]:
-    request = StopRequest()
+    request = StopRequest(enabled)
     catch = enabled and threading.current_thread() is threading.main_thread()
     previous = {number: signal.signal(number, request.handle) for number in STOP_SIGNALS if catch}
     try:

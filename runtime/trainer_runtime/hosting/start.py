@@ -1,21 +1,35 @@
-"""Chooses the arrangement, and opens each rank's device."""
+"""Chooses the arrangement, and takes each rank from its first checks to its last barrier."""
 
 from __future__ import annotations
 
+import hashlib
+import socket
 from collections.abc import Callable
+from contextlib import ExitStack
+from dataclasses import dataclass
 from pathlib import Path
+from typing import Generic
 
 import numpy as np
 
+from trainer_runtime import __version__, program_file
 from trainer_runtime.collectives.on_cpu import AmongPeers
 from trainer_runtime.collectives.peers import Peers
 from trainer_runtime.devices.cpu import CpuRank
-from trainer_runtime.hosting.faults import Result
+from trainer_runtime.devices.host_memory import require_host_memory
+from trainer_runtime.errors import UserError
+from trainer_runtime.hosting.coordinator import find_dissent, name_ranks
+from trainer_runtime.hosting.faults import Result, reporting_faults
+from trainer_runtime.hosting.launchers import Place, find_place
 from trainer_runtime.hosting.options import Hosting
+from trainer_runtime.hosting.processes import run_processes
+from trainer_runtime.hosting.rendezvous import run_launched
 from trainer_runtime.hosting.signals import catching_stop_signals
 from trainer_runtime.hosting.threads import run_threads
 from trainer_runtime.program import Program
 from trainer_runtime.rank import Rank, References
+
+_DEFAULT_HOSTING = Hosting()
 
 
 def host(
@@ -23,18 +37,94 @@ def host(
     program: Program,
     worker: Callable[[Rank], Result],
     *,
-    hosting: Hosting = Hosting(),  # noqa: B008
+    hosting: Hosting = _DEFAULT_HOSTING,
     references: References | None = None,
     data_fingerprint: str = "",
     graceful_stop: bool = False,
 ) -> list[Result]:
-    """Runs `worker` on every rank, and returns the results of those that this process started."""
-    assert references is not None
+    """Runs `worker` on every rank. Gives all their results, or under a launcher this process's own.
 
-    def body(peers: Peers) -> Result:
-        rank = CpuRank(program, peers, AmongPeers(peers), references, hosting.debug_seed)
-        rank.write(program.ports.rank, np.array([peers.index], np.int32))
-        return worker(rank)
-
+    A Program with no `package`, and so no CUBINs, runs on the CPU whatever it was built for. In processes,
+    `worker` and its result must pickle. With `graceful_stop`, SIGTERM and Ctrl-C only set
+    `Rank.stop_signal`. If any rank fails, all are ended and RankFault is raised.
+    """
+    size, place = program.job.ranks, find_place()
+    kernels_at = None if program.job.architecture == "cpu" else package
+    _refuse_conflicts(size, place, hosting, on_gpu=kernels_at is not None)
+    threads = hosting.threads if hosting.threads is not None else kernels_at is None or size == 1
+    body = _RankBody(kernels_at, program, worker, hosting, references, data_fingerprint, place)
     with catching_stop_signals(graceful_stop) as stop:
-        return run_threads(body, program.job.ranks, hosting.timeout, stop)
+        if place is not None:
+            return run_launched(body, place, hosting.timeout, stop)
+        return (run_threads if threads else run_processes)(body, size, hosting.timeout, stop)
+
+
+def _refuse_conflicts(size: int, place: Place | None, hosting: Hosting, on_gpu: bool) -> None:
+    if place is not None and place.size != size:
+        raise UserError(
+            f"{place.launcher} started {place.size} processes and the package was built for {size}. "
+            f"Start one process for each rank, or build it with `--gpus {place.size}xCARD`."
+        )
+    if place is not None and hosting.threads:
+        raise UserError(f"{place.launcher} has already given each rank a process. Leave out --threads.")
+    if on_gpu and hosting.debug_seed is not None:
+        raise UserError("--debug-seed is for the CPU device. Leave it out, or build with `--gpus cpu`.")
+    if on_gpu and place is None:
+        from trainer_runtime.devices.cuda.gpu import require_gpus
+
+        require_gpus(1 if hosting.share_gpu else size)
+
+
+@dataclass(frozen=True)
+class _RankBody(Generic[Result]):
+    gpu_package: Path | None
+    program: Program
+    worker: Callable[[Rank], Result]
+    hosting: Hosting
+    references: References | None
+    data_fingerprint: str
+    place: Place | None
+
+    def __call__(self, peers: Peers) -> Result:
+        if self.place is not None:  # otherwise one process has handed all ranks the same
+            self._compare_fingerprints(peers)
+        self._require_host_memory(peers)
+        # A fault is reported before the device is closed, which may wait for the other ranks' collectives.
+        with ExitStack() as device, reporting_faults(peers):
+            rank = self._open(peers, device)
+            rank.write(self.program.ports.rank, np.array([peers.index], np.int32))
+            result = self.worker(rank)
+            rank.read(self.program.ports.rank)  # the device may yet report an error
+            peers.gather("the end of its work")
+        return result
+
+    def _open(self, peers: Peers, device: ExitStack) -> Rank:
+        if self.gpu_package is not None:
+            from trainer_runtime.hosting.gpus import open_gpu_rank
+
+            return open_gpu_rank(self.gpu_package, self.program, peers, self.hosting, self.place, device)
+        return CpuRank(self.program, peers, AmongPeers(peers), self.references, self.hosting.debug_seed)
+
+    def _compare_fingerprints(self, peers: Peers) -> None:
+        digest = hashlib.sha256(f"{__version__} {program_file.dumps(self.program)}".encode())
+        for cubin in sorted(self.gpu_package.glob("kernels/*.cubin")) if self.gpu_package else ():
+            digest.update(cubin.read_bytes())
+        everyone = peers.exchange("its start", [digest.hexdigest(), self.data_fingerprint])
+        complaints = (
+            "a different package from the others. Copy one build to every node.",
+            "different data from the others. Give every node the same files, tokenizer and flags.",
+        )
+        for fingerprints, complaint in zip(zip(*everyone, strict=True), complaints, strict=True):
+            if dissent := find_dissent(fingerprints):
+                peers.fail(f"{name_ranks(dissent[0])} started with {complaint}")
+
+    def _require_host_memory(self, peers: Peers) -> None:
+        """Judged for all of a node's ranks together, before any of them has allocated."""
+        neighbours = peers.exchange("its start", socket.gethostname()).count(socket.gethostname())
+        sizes = self.program.arena_bytes
+        if self.gpu_package is None:
+            require_host_memory(neighbours * sum(sizes.values()), "The CPU device")
+        else:
+            remedy = "build with a smaller --host-memory"
+            require_host_memory(neighbours * sizes.get("host", 0), "This node", remedy)
+        peers.gather("the end of its checks")

@@ -1,51 +1,68 @@
-"""A thread for each rank, in this process."""
+"""Ranks as threads. A rank has one in every arrangement, so that the main thread is free to watch it."""
 
 from __future__ import annotations
 
 import threading
 import time
+from collections.abc import Callable, Sequence
 from functools import partial
 
 from trainer_runtime.collectives.peers import Peers, RunEnded
 from trainer_runtime.hosting.coordinator import TICK_SECONDS, Coordinator
-from trainer_runtime.hosting.faults import GRACE_SECONDS, Body, RankFault, Result, run_to_the_end
+from trainer_runtime.hosting.faults import GRACE_SECONDS, Body, RankFault, Result, reporting_faults
 from trainer_runtime.hosting.signals import StopRequest
 
 
 def run_threads(body: Body[Result], size: int, timeout: float, stop: StopRequest) -> list[Result]:
+    """All ranks in this process."""
     coordinator = Coordinator(size, timeout, lambda index, message: everyone[index].deliver(message))
     everyone = [Peers(index, size, partial(coordinator.receive, index)) for index in range(size)]
+
+    def tick() -> None:
+        for peers in everyone:
+            peers.send(peers.pulse())
+        coordinator.watch()
+
+    return watch_over(body, everyone, stop, tick)
+
+
+def watch_over(
+    body: Body[Result], local: Sequence[Peers], stop: StopRequest, tick: Callable[[], None]
+) -> list[Result]:
+    """Runs this process's ranks, and calls `tick` until they are done or the run has ended."""
     results: dict[int, Result] = {}
     errors: list[BaseException] = []
 
     def live(peers: Peers) -> None:
         try:
-            results[peers.index] = run_to_the_end(body, peers)
+            with reporting_faults(peers):
+                result = body(peers)
+                peers.gather("its exit")  # no rank succeeds unless all of them do
+            results[peers.index] = result
         except RunEnded:
             pass
         except BaseException as error:
             errors.append(error)
 
     # Daemons, because a stalled thread cannot be killed and must not keep the process alive.
-    threads = [threading.Thread(target=live, args=[p], name=f"rank {p.index}", daemon=True) for p in everyone]
-    for thread in threads:
-        thread.start()
+    threads = [threading.Thread(target=live, args=[p], name=f"rank {p.index}", daemon=True) for p in local]
     try:
-        while coordinator.cause is None and (running := [thread for thread in threads if thread.is_alive()]):
+        for thread in threads:
+            thread.start()
+        while local[0].end_cause is None and (running := [thread for thread in threads if thread.is_alive()]):
+            tick()
             running[0].join(TICK_SECONDS)
-            for peers in everyone:
-                peers.stop_signal = stop.signal
-                coordinator.receive(peers.index, peers.pulse())
-            coordinator.watch()
+            for peers in local:
+                peers.stop_signal = peers.stop_signal or stop.signal
     except BaseException:
-        coordinator.end("The run was interrupted.")
+        local[0].report(f"Rank {local[0].index} was interrupted.")
         raise
     finally:
         deadline = time.monotonic() + GRACE_SECONDS
-        for thread in threads:
+        for thread in filter(threading.Thread.is_alive, threads):
             thread.join(max(0.0, deadline - time.monotonic()))
-    if size == 1 and errors:
+    if len(results) == len(local):
+        return [results[peers.index] for peers in local]
+    if errors and local[0].size == 1:
         raise errors[0]
-    if coordinator.cause is not None:
-        raise RankFault(coordinator.cause) from (errors[0] if errors else None)
-    return [results[index] for index in range(size)]
+    raise RankFault(local[0].end_cause) from (errors[0] if errors else None)

@@ -45,7 +45,7 @@ class Binder:
         self, gpu: Gpu, arenas: Mapping[Arena, int], algorithms: Mapping[str, int] | None = None
     ) -> None:
         self.gpu = gpu
-        self._arenas, self._algorithms = arenas, algorithms or {}
+        self.arenas, self._algorithms = arenas, algorithms or {}
         self.kernels: dict[str, tuple[Kernel, cu.CUfunction]] = {}
 
     @cached_property
@@ -59,11 +59,11 @@ class Binder:
         self.kernels[kernel.name] = kernel, self.gpu.load_kernel(kernel, cubin)
 
     def address(self, tensor: Tensor) -> int:
-        return self._arenas[tensor.arena] + tensor.offset
+        return self.arenas[tensor.arena] + tensor.offset
 
     def tensor_at(self, address: int, like: Tensor) -> Tensor:
         """A tensor outside the arenas, such as another rank's, in the terms that `bind` takes."""
-        return Tensor("device", address - self._arenas["device"], like.dtype, like.shape, like.pitch)
+        return Tensor("device", address - self.arenas["device"], like.dtype, like.shape, like.pitch)
 
     def bind(self, work: Call) -> Step:
         match work:

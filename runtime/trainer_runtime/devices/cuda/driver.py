@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from typing import Any
 
 from cuda.bindings import driver as cu
@@ -62,3 +62,11 @@ def has_happened(event: Event) -> bool:
 
 def seconds_between(start: Event, stop: Event) -> float:
     return call(cu.cuEventElapsedTime, start, stop) / 1000
+
+
+def in_sequence(steps: Sequence[Step]) -> Step:
+    def run_all(stream: Stream) -> None:
+        for step in steps:
+            step(stream)
+
+    return steps[0] if len(steps) == 1 else run_all

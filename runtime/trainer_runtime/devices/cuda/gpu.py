@@ -40,6 +40,8 @@ class Gpu(ExitStack):
         self.allocated_bytes = 0
         self._device = call(cu.cuDeviceGet, ordinal)
         self.name = _text(call(cu.cuDeviceGetName, 256, self._device))
+        self.pci_address = _text(call(cu.cuDeviceGetPCIBusId, 32, self._device))
+        self.uuid = bytes(call(cu.cuDeviceGetUuid, self._device).bytes).hex()
         self.capability = (
             self._attribute(_Attribute.CU_DEVICE_ATTRIBUTE_COMPUTE_CAPABILITY_MAJOR),
             self._attribute(_Attribute.CU_DEVICE_ATTRIBUTE_COMPUTE_CAPABILITY_MINOR),
@@ -75,7 +77,7 @@ class Gpu(ExitStack):
         remedy = "build with a smaller --host-memory"
         require_host_memory(size, f"GPU {self.ordinal}", remedy)
         try:
-            with near_device(_text(call(cu.cuDeviceGetPCIBusId, 32, self._device))):
+            with near_device(self.pci_address):
                 address = self._own(call(cu.cuMemHostAlloc, max(size, 1), 0), cu.cuMemFreeHost)
         except CudaError as error:
             raise UserError(
@@ -113,11 +115,11 @@ class Gpu(ExitStack):
         call(cu.cuFuncSetAttribute, function, limit, kernel.shared_bytes)
         return function
 
-    def capture(self, step: Step, stream: Stream) -> Step:
-        """Records what `step` queues as a CUDA graph, and gives the step that replays it."""
+    def capture(self, issue: Callable[[], None], stream: Stream) -> Step:
+        """Records what `issue` queues as a CUDA graph, and gives the step that replays it."""
         call(cu.cuStreamBeginCapture, stream, cu.CUstreamCaptureMode.CU_STREAM_CAPTURE_MODE_THREAD_LOCAL)
         try:
-            step(stream)
+            issue()
         except BaseException:
             cu.cuStreamEndCapture(stream)
             raise

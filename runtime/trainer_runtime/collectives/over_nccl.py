@@ -1,0 +1,132 @@
+"""Collectives between cards and between nodes, through NCCL."""
+
+from __future__ import annotations
+
+import os
+import time
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager, suppress
+from functools import partial
+from typing import Any
+
+from trainer_runtime.collectives.on_gpu import GpuTransport, collectives_of, slots
+from trainer_runtime.collectives.peers import Peers
+from trainer_runtime.devices.cuda.binding import Binder
+from trainer_runtime.devices.cuda.driver import Step, Stream, call, cu
+from trainer_runtime.errors import UserError
+from trainer_runtime.program import Collective, Program
+
+_REMEDY = "Install it with `pip install nccl4py 'nvidia-nccl-cu13>=2.28'`."
+try:
+    from nccl.bindings import nccl
+except ImportError as error:
+    raise UserError(f"Training on several GPUs needs NCCL ({error}). {_REMEDY}") from error
+
+# When a rank dies, NCCL fails on the others. They wait this long to be told who it was.
+VERDICT_SECONDS = 1.0
+
+_DTYPES = {
+    "bf16": nccl.DataType.Bfloat16,
+    "f32": nccl.DataType.Float32,
+    "f64": nccl.DataType.Float64,
+    "i32": nccl.DataType.Int32,
+    "u8": nccl.DataType.Uint8,
+}
+
+
+def configure(index: int, one_node: bool, share_gpu: bool) -> None:
+    """NCCL reads its settings from the environment, where the user's own take precedence."""
+    # Sums made inside an NVLink switch have no promised order.
+    settings = {"NCCL_NVLS_ENABLE": "0"}
+    if one_node:
+        settings["NCCL_SOCKET_IFNAME"] = "lo"
+    if share_gpu:
+        # NCCL refuses two ranks on one card, unless it takes them for different hosts that have only sockets.
+        os.environ["NCCL_HOSTID"] = f"rank-{index}"
+        settings |= {"NCCL_IB_DISABLE": "1", "NCCL_P2P_DISABLE": "1", "NCCL_SHM_DISABLE": "1"}
+    for name, value in settings.items():
+        os.environ.setdefault(name, value)
+
+
+class Nccl(GpuTransport):
+    """Threads of one process must launch `in_lockstep`.
+
+    Otherwise one of them can block in the driver, holding a lock, until its collective ends, while the
+    thread whose part that collective lacks waits for the lock.
+    """
+
+    def __init__(
+        self, binder: Binder, peers: Peers, program: Program, in_lockstep: bool, carries_messages: bool
+    ) -> None:
+        self._binder, self._peers, self._in_lockstep = binder, peers, in_lockstep
+        self.carries_messages = carries_messages
+        self._communicator = None
+        try:
+            nccl.get_version()
+        except RuntimeError as error:
+            raise UserError(f"NCCL did not load ({str(error).splitlines()[0]}). {_REMEDY}") from error
+        ticket = bytes(self._call(nccl.get_unique_id)) if peers.index == 0 else b""
+        ticket = bytearray(peers.gather("NCCL's start", ticket)[0])
+        with peers.waiting():
+            self._communicator = self._call(nccl.comm_init_rank, peers.size, ticket, peers.index)
+            binder.gpu.callback(self._close)
+            self._warm_up(program)
+
+    def bind(self, collective: Collective) -> Step:
+        source, destination = collective.source, collective.destination
+        dtype, address = _DTYPES[source.dtype], self._binder.address
+        if collective.kind == "all_gather":
+            own = slots(source, self._peers.size)[self._peers.index]
+            launch = partial(nccl.all_gather, address(own), address(destination), own.size, dtype)
+        else:
+            reduce = nccl.all_reduce if collective.kind == "all_reduce" else nccl.reduce_scatter
+            launch = partial(
+                reduce, address(source), address(destination), destination.size, dtype, nccl.RedOp.Sum
+            )
+
+        def step(stream: Stream) -> None:
+            with self.launching():
+                self._call(launch, self._communicator, int(stream))
+
+        return step
+
+    def check(self) -> None:
+        status = self._call(nccl.comm_get_async_error, self._communicator)
+        if status not in (nccl.Result.Success, nccl.Result.InProgress):
+            raise self._failure(nccl.get_error_string(status))
+
+    @contextmanager
+    def launching(self) -> Iterator[None]:
+        if self._in_lockstep:
+            self._peers.gather("a launch of collectives")
+        yield
+        if self._in_lockstep:
+            self._peers.gather("the end of a launch of collectives")
+
+    def _warm_up(self, program: Program) -> None:
+        """NCCL connects, allocates and loads kernels when it first sees a kind and size of collective."""
+        stream = self._binder.gpu.new_stream()
+        for collective in {
+            (c.kind, c.source.dtype, c.source.size): c for c in collectives_of(program)
+        }.values():
+            self.bind(collective)(stream)
+        call(cu.cuStreamSynchronize, stream)
+
+    def _call(self, function: Callable[..., Any], *arguments: Any) -> Any:
+        try:
+            return function(*arguments)
+        except nccl.NCCLError as error:
+            raise self._failure(str(error)) from error
+
+    def _failure(self, cause: str) -> UserError:
+        time.sleep(VERDICT_SECONDS)
+        self._peers.check()
+        detail = nccl.get_last_error(self._communicator or nccl.Comm()).strip()
+        return UserError(
+            f"NCCL failed: {cause}. {detail} Run with NCCL_DEBUG=INFO to see more.".replace("  ", " ")
+        )
+
+    def _close(self) -> None:
+        # After a fault, an orderly end would wait for collectives that will never finish.
+        with suppress(nccl.NCCLError):
+            (nccl.comm_destroy if self._peers.end_cause is None else nccl.comm_abort)(self._communicator)

@@ -1,0 +1,163 @@
+"""One rank on one GPU."""
+
+from __future__ import annotations
+
+import itertools
+import json
+import time
+from collections.abc import Callable, Mapping
+from functools import partial
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+
+from trainer_runtime.collectives.mailbox import Mailbox
+from trainer_runtime.collectives.on_gpu import GpuTransport
+from trainer_runtime.collectives.peers import Peers
+from trainer_runtime.devices.cuda.binding import Binder
+from trainer_runtime.devices.cuda.driver import Event, Step, Stream, call, cu, has_happened
+from trainer_runtime.devices.cuda.gpu import Gpu
+from trainer_runtime.devices.cuda.schedule import Schedule
+from trainer_runtime.devices.cuda.staging import Staging
+from trainer_runtime.program import STREAMS, Collective, Compute, Copy, Entry, Gemm, Program
+from trainer_runtime.rank import check_values
+from trainer_runtime.tensor import Tensor
+
+# Enough to keep the card fed, and few enough that the host waits here, where it can see faults.
+ENTRIES_IN_FLIGHT = 3
+LONGEST_NAP_SECONDS = 0.002
+
+
+class GpuRank:
+    """Everything is allocated, loaded and bound here; afterwards the host only queues work and polls."""
+
+    def __init__(
+        self,
+        gpu: Gpu,
+        package: Path,
+        program: Program,
+        peers: Peers,
+        connect: Callable[[Binder], GpuTransport],
+        graphs: bool = True,
+        algorithms: Mapping[str, int] | None = None,
+    ) -> None:
+        self.program, self.index, self.device_name = program, peers.index, gpu.name
+        self._gpu, self._peers = gpu, peers
+        gpu.require_fit(program.job, program.arena_bytes["device"])
+        device = gpu.allocate(program.arena_bytes["device"])
+        host = gpu.allocate_pinned(program.arena_bytes.get("host", 0))
+        self.binder = Binder(gpu, {"device": device, "host": host.ctypes.data}, algorithms)
+        for kernel in program.kernels:
+            self.binder.load(kernel, package / "kernels" / f"{kernel.name}.cubin")
+        self._streams = {name: gpu.new_stream(urgent=name == "collective") for name in STREAMS}
+        self._stream = self._streams["compute"]
+        self._staging = Staging(self.binder, self._stream, self._wait)
+        self._finished = [gpu.new_event() for _ in range(ENTRIES_IN_FLIGHT)]
+        self._entries_queued = 0
+        self.issuing_seconds = 0.0  # spent queueing entry points, waits apart
+        # The card writes here which collective of which entry point it has reached: one growing number.
+        self._position = gpu.allocate_pinned(8).view(np.uint64)
+        self._position[0] = 0
+        self._warm_up_products()
+
+        self._transport = connect(self.binder)
+        self._mailbox = None
+        if self._transport.carries_messages:
+            self._mailbox = Mailbox(self.binder, self._transport, self._staging, self._stream, peers)
+        self._schedules = {
+            entry: Schedule(
+                items, self.binder, self._streams, partial(self._bind_collective, itertools.count(1))
+            )
+            for entry, items in program.entries.items()
+        }
+        self._replays: dict[Entry, Step] = {}
+        if graphs and self._transport.replayable:
+            self._replays = {
+                entry: gpu.capture(s.issue, self._stream) for entry, s in self._schedules.items()
+            }
+        call(cu.cuMemsetD8Async, device, 0, program.arena_bytes["device"], self._stream)
+        for buffer in program.buffers:
+            if buffer.lasting and buffer.arena == "host":
+                host[buffer.offset : buffer.offset + buffer.size] = 0
+
+    @property
+    def allocated_bytes(self) -> int:
+        return self._gpu.allocated_bytes
+
+    def write(self, tensor: Tensor, values: np.ndarray) -> None:
+        self._staging.write(tensor, check_values(tensor, values))
+        self._peers.advance()
+
+    def run(self, entry: Entry) -> None:
+        finished = self._finished[self._entries_queued % ENTRIES_IN_FLIGHT]
+        self._wait(finished)
+        started = time.perf_counter()
+        self._entries_queued += 1
+        self._mark_position(0, 0)
+        self._mark_position(1, self._entries_queued)
+        with self._peers.waiting():  # the driver blocks when its queues are full
+            if entry in self._replays:
+                with self._transport.launching():
+                    self._replays[entry](self._stream)
+            else:
+                self._schedules[entry].issue()
+        call(cu.cuEventRecord, finished, self._stream)
+        self.issuing_seconds += time.perf_counter() - started
+
+    def read(self, tensor: Tensor) -> np.ndarray:
+        return self._staging.read(tensor)
+
+    def exchange(self, message: Any) -> list[Any]:
+        if self._mailbox is not None:
+            return [json.loads(part) for part in self._mailbox.gather(json.dumps(message).encode())]
+        return self._peers.exchange(f"an exchange after {self._entries_queued} entry points", message)
+
+    def heartbeat(self) -> None:
+        self._peers.advance()
+
+    def stop_signal(self) -> int | None:
+        return self._peers.stop_signal
+
+    def copy(self, source: Tensor, destination: Tensor) -> None:
+        self.binder.bind(Copy(source, destination))(self._stream)
+
+    def profile(self, entry: Entry) -> dict[int, tuple[float, float]]:
+        """Runs an entry point, and gives the start and the seconds of its work, by instruction index."""
+        spans = self._schedules[entry].issue_timed()
+        self.read(self.program.ports.rank)
+        return spans()
+
+    def _warm_up_products(self) -> None:
+        """cuBLASLt loads a kernel on its first use, which may wait for the whole card."""
+        instructions = itertools.chain(*self.program.entries.values())
+        calls = (work for item in instructions if isinstance(item, Compute) for work in item.calls)
+        gemms = {(self.binder.products.key(g), g.addend is None): g for g in calls if isinstance(g, Gemm)}
+        self._gpu.run([self.binder.bind(gemm) for gemm in gemms.values()])
+
+    def _bind_collective(self, numbers: itertools.count[int], collective: Collective) -> Step:
+        step, number = self._transport.bind(collective), next(numbers)
+
+        def marked(stream: Stream) -> None:
+            self._mark_position(0, number, stream)
+            step(stream)
+
+        return marked
+
+    def _mark_position(self, word: int, value: int, stream: Stream | None = None) -> None:
+        if self._peers.size > 1:
+            address = self._position.ctypes.data + 4 * word
+            call(cu.cuStreamWriteValue32, stream or self._stream, address, value, 0)
+
+    def _wait(self, event: Event) -> None:
+        """Polls, because a thread that blocks in the driver would never hear of another rank's fault."""
+        started = time.perf_counter()
+        with self._peers.waiting():
+            while not has_happened(event):
+                self._peers.check()
+                self._transport.check()
+                if (position := int(self._position[0])) != self._peers.position:
+                    self._peers.position = position
+                    self._peers.advance()
+                # A nap is short beside the wait so far, and so adds little to it.
+                time.sleep(min((time.perf_counter() - started) / 100, LONGEST_NAP_SECONDS))

@@ -1,0 +1,78 @@
+"""An entry point's instructions, bound to streams and events."""
+
+from __future__ import annotations
+
+from collections import defaultdict
+from collections.abc import Callable, Mapping, Sequence
+
+from trainer_runtime.devices.cuda.binding import Binder
+from trainer_runtime.devices.cuda.driver import Event, Step, Stream, call, cu, in_sequence, seconds_between
+from trainer_runtime.program import Collective, Compute, Copy, Instruction, Record, Transfer, Wait
+from trainer_runtime.program import Stream as StreamName
+
+
+class Schedule:
+    """Every stream starts after what the compute stream already holds, and is joined to it at the end."""
+
+    def __init__(
+        self,
+        instructions: Sequence[Instruction],
+        binder: Binder,
+        streams: Mapping[StreamName, Stream],
+        bind_collective: Callable[[Collective], Step],
+    ) -> None:
+        self._instructions, self._binder, self._bind_collective = instructions, binder, bind_collective
+        self._main = streams["compute"]
+        used = {instruction.stream for instruction in instructions}
+        self._side_streams = [stream for name, stream in streams.items() if name in used - {"compute"}]
+        self._boundary = binder.gpu.new_event()
+        self._events: dict[int, Event] = defaultdict(binder.gpu.new_event)
+        self._steps = [(self._bind(item), streams[item.stream]) for item in instructions]
+
+    def issue(self) -> None:
+        self._issue(self._steps)
+
+    def issue_timed(self) -> Callable[[], dict[int, tuple[float, float]]]:
+        """Once all has run, the function returned gives the start and the seconds of each piece of work."""
+        gpu = self._binder.gpu
+        origin, steps, marks = gpu.new_event(timed=True), list(self._steps), {}
+        for index, (step, stream) in enumerate(self._steps):
+            if not isinstance(self._instructions[index], Record | Wait):
+                marks[index] = start, stop = gpu.new_event(timed=True), gpu.new_event(timed=True)
+                steps[index] = in_sequence([_record(start), step, _record(stop)]), stream
+        _record(origin)(self._main)
+        self._issue(steps)
+        return lambda: {
+            index: (seconds_between(origin, start), seconds_between(start, stop))
+            for index, (start, stop) in marks.items()
+        }
+
+    def _issue(self, steps: Sequence[tuple[Step, Stream]]) -> None:
+        for stream in self._side_streams:
+            self._order(self._main, stream)
+        for step, stream in steps:
+            step(stream)
+        for stream in self._side_streams:
+            self._order(stream, self._main)
+
+    def _order(self, first: Stream, then: Stream) -> None:
+        call(cu.cuEventRecord, self._boundary, first)
+        call(cu.cuStreamWaitEvent, then, self._boundary, 0)
+
+    def _bind(self, instruction: Instruction) -> Step:
+        match instruction:
+            case Compute():
+                return in_sequence([self._binder.bind(work) for work in instruction.calls])
+            case Collective():
+                return self._bind_collective(instruction)
+            case Transfer():
+                return self._binder.bind(Copy(instruction.source, instruction.destination))
+            case Record():
+                return _record(self._events[instruction.event])
+            case Wait():
+                event = self._events[instruction.event]
+                return lambda stream: call(cu.cuStreamWaitEvent, stream, event, 0)
+
+
+def _record(event: Event) -> Step:
+    return lambda stream: call(cu.cuEventRecord, event, stream)

@@ -1,0 +1,12 @@
+"""The card that tests are running on."""
+
+from functools import cache
+
+
+@cache
+def architecture():
+    from trainer_runtime.devices.cuda.gpu import Gpu
+
+    with Gpu() as gpu:
+        major, minor = gpu.capability
+    return f"sm_{major}{minor}{'a' if major >= 9 else ''}"
