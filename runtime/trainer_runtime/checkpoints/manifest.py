@@ -89,7 +89,7 @@ def _checksum(contents: dict[str, Any]) -> int:
 
 def _decode_layout(layout: dict[str, Any]) -> Layout:
     def decode_file(name: str, metadata: dict[str, str] | None, tensors: list[dict[str, Any]]) -> WeightFile:
-        headers = (TensorHeader(**tensor | {"shape": tuple(tensor["shape"])}) for tensor in tensors)
+        headers = (TensorHeader(t["name"], t["dtype"], tuple(t["shape"]), t["nbytes"]) for t in tensors)
         return WeightFile(name, metadata, tuple(headers))
 
     return Layout(tuple(decode_file(**file) for file in layout["files"]), layout["trained"])

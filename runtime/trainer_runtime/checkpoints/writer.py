@@ -120,7 +120,7 @@ class PendingCheckpoint:
             raise SharedError(f"Could not save {self.folder}. {error}") from error
 
     def _publish(self, reports: list[dict[str, Any]]) -> None:
-        files = {}
+        files: dict[str, dict[str, int]] = {}
         for report in reports:
             if report["failure"]:
                 raise UserError(report["failure"])

@@ -30,6 +30,7 @@ from trainer_runtime.training.options import TrainingOptions
 from trainer_runtime.training.output_folder import OutputFolder
 from trainer_runtime.training.run import Run
 from trainer_runtime.training.update import evaluate
+from trainer_runtime.weights.byte_tokenizer import BYTE_VALUES
 from trainer_runtime.weights.matching import check_config
 
 
@@ -55,8 +56,11 @@ def prepare_run(
         )
     if folder and not from_scratch:
         check_config(program.model, side_folder(folder))
-    corpus = _load(program, data, folder, data_options)
-    held_out = _load(program, options.eval_data, folder, data_options) if options.eval_data else None
+    tokenizer = side_folder(folder) if folder else None
+    if from_scratch and tokenizer and not any(tokenizer.glob("tokenizer*")):
+        tokenizer = None
+    corpus = _load(program, data, tokenizer, data_options)
+    held_out = _load(program, options.eval_data, tokenizer, data_options) if options.eval_data else None
     if options.eval_fraction:
         corpus, held_out = corpus.split(options.eval_fraction)
     return Run(
@@ -64,6 +68,8 @@ def prepare_run(
         output=output,
         model_folder=folder,
         from_scratch=from_scratch,
+        reads_bytes=not tokenizer
+        and bool(corpus.entry.tokens.max() < BYTE_VALUES <= program.model.vocab_size),
         accumulation=options.gradient_accumulation_steps or program.job.accumulation_steps,
         data=corpus.pack(shuffle=not options.no_shuffle),
         data_fingerprint=corpus.fingerprint,
@@ -117,7 +123,7 @@ def evaluate_model(
 ) -> None:
     program, folder = package.program, model_folder(model)
     open_weights(folder, program.model)
-    corpus = _load(program, data, folder, data_options)
+    corpus = _load(program, data, side_folder(folder), data_options)
     packing = corpus.pack(shuffle=False)
     Console(speaks()).say(packing.describe())
     loss, *_ = host(
@@ -140,8 +146,7 @@ def _evaluate_rank(folder: Path, packing: Packing, rank: Rank) -> float | None:
         return evaluate(rank, packing, bar.update)
 
 
-def _load(program: Program, data: tuple[str, ...], folder: Path | None, options: DataOptions) -> Corpus:
-    tokenizer = side_folder(folder) if folder else None
+def _load(program: Program, data: tuple[str, ...], tokenizer: Path | None, options: DataOptions) -> Corpus:
     job, model = program.job, program.model
     return load_corpus(data, tokenizer, seq_len=job.seq_len, vocab_size=model.vocab_size, options=options)
 

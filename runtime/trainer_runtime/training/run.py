@@ -12,6 +12,7 @@ from trainer_runtime.program import Program
 from trainer_runtime.training.course import Course
 from trainer_runtime.training.options import TrainingOptions
 from trainer_runtime.training.output_folder import OutputFolder
+from trainer_runtime.weights.byte_tokenizer import byte_tokenizer_files
 from trainer_runtime.weights.layout import Weights
 from trainer_runtime.weights.scratch import RandomWeights
 
@@ -40,6 +41,7 @@ class Run:
     output: OutputFolder
     model_folder: Path | None
     from_scratch: bool
+    reads_bytes: bool  # it has no tokenizer, and its data holds no token that is not a byte
     accumulation: int
     data: Packing
     data_fingerprint: str
@@ -49,7 +51,10 @@ class Run:
         if self.model_folder is not None and not self.from_scratch:
             return open_weights(self.model_folder, program.model)
         lender = side_folder(self.model_folder) if self.model_folder else None
-        return RandomWeights(program.model, self.options.seed, lender)
+        weights = RandomWeights(program.model, self.options.seed, lender)
+        if self.reads_bytes:
+            weights.side_files |= byte_tokenizer_files()
+        return weights
 
     def course(self, program: Program) -> Course:
         return Course(self.data, self.options, program.job.ranks, self.accumulation)
