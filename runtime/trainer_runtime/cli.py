@@ -15,6 +15,7 @@ from trainer_runtime.data import DataOptions, with_data_options
 from trainer_runtime.hosting import Hosting, hosting_options
 from trainer_runtime.package import Package
 from trainer_runtime.rank import References
+from trainer_runtime.rehearse import rehearse
 from trainer_runtime.training import commands
 from trainer_runtime.training.config_file import config_option
 from trainer_runtime.training.options import TrainingOptions, with_training_options
@@ -109,6 +110,9 @@ def export(checkpoint: Path, output_dir: Path) -> None:
     """Write a checkpoint-N folder as a Hugging Face model. Needs no GPU."""
     export_checkpoint(checkpoint, output_dir)
     click.echo(output_dir)
+
+
+trainer.add_command(rehearse)
 
 
 def main(package: Path, references: References | None, args: Sequence[str] | None = None) -> NoReturn:

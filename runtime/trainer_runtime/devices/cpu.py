@@ -36,6 +36,7 @@ class CpuRank:
             )
         self.program, self.index = program, peers.index
         self._peers, self._transport, self._references = peers, transport, references
+        self.waited_seconds = 0.0
         self.allocated_bytes = program.arena_bytes["device"]
         self._arenas = {name: np.zeros(size, np.uint8) for name, size in program.arena_bytes.items()}
         self._saboteur = None if debug_seed is None else Saboteur(program, self._arenas, debug_seed)
@@ -45,9 +46,10 @@ class CpuRank:
         self._peers.advance()
 
     def run(self, entry: Entry) -> None:
-        instructions = self.program.entries[entry]
+        instructions, started = self.program.entries[entry], time.perf_counter()
         for instruction in self._saboteur.sabotage(entry) if self._saboteur else instructions:
             self._execute(instruction)
+        self.waited_seconds += time.perf_counter() - started
 
     def read(self, tensor: Tensor) -> np.ndarray:
         self._peers.advance()
@@ -74,6 +76,9 @@ class CpuRank:
                 self._execute(instruction)
                 spans[index] = (start - origin, time.perf_counter() - start)
         return spans
+
+    def algorithms(self) -> dict[str, str]:
+        return {}
 
     def _view(self, tensor: Tensor) -> np.ndarray:
         return tensor.view(self._arenas[tensor.arena])

@@ -55,11 +55,12 @@ class GpuRank:
         self._staging = Staging(self.binder, self._stream, self._wait)
         self._finished = [gpu.new_event() for _ in range(ENTRIES_IN_FLIGHT)]
         self._entries_queued = 0
-        self.issuing_seconds = 0.0  # spent queueing entry points, waits apart
+        self.waited_seconds = 0.0
         # The card writes here which collective of which entry point it has reached: one growing number.
         self._position = gpu.allocate_pinned(8).view(np.uint64)
         self._position[0] = 0
-        self._warm_up_products()
+        self._products = self._distinct_products()
+        gpu.run(self._products)  # cuBLASLt loads a kernel on its first use, which may wait for the whole card
 
         self._transport = connect(self.binder)
         self._mailbox = None
@@ -92,7 +93,6 @@ class GpuRank:
     def run(self, entry: Entry) -> None:
         finished = self._finished[self._entries_queued % ENTRIES_IN_FLIGHT]
         self._wait(finished)
-        started = time.perf_counter()
         self._entries_queued += 1
         self._mark_position(0, 0)
         self._mark_position(1, self._entries_queued)
@@ -103,7 +103,6 @@ class GpuRank:
             else:
                 self._schedules[entry].issue()
         call(cu.cuEventRecord, finished, self._stream)
-        self.issuing_seconds += time.perf_counter() - started
 
     def read(self, tensor: Tensor) -> np.ndarray:
         return self._staging.read(tensor)
@@ -128,12 +127,14 @@ class GpuRank:
         self.read(self.program.ports.rank)
         return spans()
 
-    def _warm_up_products(self) -> None:
-        """cuBLASLt loads a kernel on its first use, which may wait for the whole card."""
+    def algorithms(self) -> dict[str, str]:
+        return self.binder.products.chosen if self._products else {}
+
+    def _distinct_products(self) -> list[Step]:
         instructions = itertools.chain(*self.program.entries.values())
         calls = (work for item in instructions if isinstance(item, Compute) for work in item.calls)
         gemms = {(self.binder.products.key(g), g.addend is None): g for g in calls if isinstance(g, Gemm)}
-        self._gpu.run([self.binder.bind(gemm) for gemm in gemms.values()])
+        return [self.binder.bind(gemm) for gemm in gemms.values()]
 
     def _bind_collective(self, numbers: itertools.count[int], collective: Collective) -> Step:
         step, number = self._transport.bind(collective), next(numbers)
@@ -161,3 +162,4 @@ class GpuRank:
                     self._peers.advance()
                 # A nap is short beside the wait so far, and so adds little to it.
                 time.sleep(min((time.perf_counter() - started) / 100, LONGEST_NAP_SECONDS))
+        self.waited_seconds += time.perf_counter() - started

@@ -1,0 +1,1 @@
+"""The parts of `rehearse`: its random weights and its profile."""
