@@ -87,7 +87,8 @@ TC_DEVICE void mbarrier_arrive_expecting(uint64_t* barrier, int bytes) {
                : "memory");
 }
 
-// Until the phase of this parity is over. A wait of many seconds is a fault, and ends the launch.
+// Until the phase of this parity is over. A wait of many seconds is a fault, and ends the launch by a
+// store to address zero: after a `trap`, ptxas no longer lets wgmma use the registers of setmaxnreg.
 TC_DEVICE void mbarrier_wait(uint64_t* barrier, uint32_t parity) {
   asm volatile(
       "{\n"
@@ -99,11 +100,11 @@ TC_DEVICE void mbarrier_wait(uint64_t* barrier, uint32_t parity) {
       "AGAIN:\n"
       "  add.u32 tries, tries, 1;\n"
       "  setp.eq.u32 p, tries, 0x1000000;\n"
-      "  @p trap;\n"
+      "  @p st.volatile.global.u32 [%2], tries;\n"
       "  mbarrier.try_wait.parity.shared::cta.b64 p, [%0], %1;\n"
       "  @!p bra AGAIN;\n"
       "DONE:\n"
-      "}" ::"r"(shared_address(barrier)), "r"(parity)
+      "}" ::"r"(shared_address(barrier)), "r"(parity), "l"(uint64_t{0})
       : "memory");
 }
 
