@@ -12,7 +12,7 @@ from trainer_runtime.program import Stream as StreamName
 
 
 class Schedule:
-    """Every stream starts after what the compute stream already holds, and is joined to it at the end."""
+    """The Program itself forks its other streams from the compute stream and joins them to it at the end."""
 
     def __init__(
         self,
@@ -23,14 +23,11 @@ class Schedule:
     ) -> None:
         self._instructions, self._binder, self._bind_collective = instructions, binder, bind_collective
         self._main = streams["compute"]
-        used = {instruction.stream for instruction in instructions}
-        self._side_streams = [stream for name, stream in streams.items() if name in used - {"compute"}]
-        self._boundary = binder.gpu.new_event()
         self._events: dict[int, Event] = defaultdict(binder.gpu.new_event)
         self._steps = [(self._bind(item), streams[item.stream]) for item in instructions]
 
     def issue(self) -> None:
-        self._issue(self._steps)
+        _issue(self._steps)
 
     def issue_timed(self) -> Callable[[], dict[int, tuple[float, float]]]:
         """Once all has run, the function returned gives the start and the seconds of each piece of work."""
@@ -41,23 +38,11 @@ class Schedule:
                 marks[index] = start, stop = gpu.new_event(timed=True), gpu.new_event(timed=True)
                 steps[index] = in_sequence([_record(start), step, _record(stop)]), stream
         _record(origin)(self._main)
-        self._issue(steps)
+        _issue(steps)
         return lambda: {
             index: (seconds_between(origin, start), seconds_between(start, stop))
             for index, (start, stop) in marks.items()
         }
-
-    def _issue(self, steps: Sequence[tuple[Step, Stream]]) -> None:
-        for stream in self._side_streams:
-            self._order(self._main, stream)
-        for step, stream in steps:
-            step(stream)
-        for stream in self._side_streams:
-            self._order(stream, self._main)
-
-    def _order(self, first: Stream, then: Stream) -> None:
-        call(cu.cuEventRecord, self._boundary, first)
-        call(cu.cuStreamWaitEvent, then, self._boundary, 0)
 
     def _bind(self, instruction: Instruction) -> Step:
         match instruction:
@@ -72,6 +57,11 @@ class Schedule:
             case Wait():
                 event = self._events[instruction.event]
                 return lambda stream: call(cu.cuStreamWaitEvent, stream, event, 0)
+
+
+def _issue(steps: Sequence[tuple[Step, Stream]]) -> None:
+    for step, stream in steps:
+        step(stream)
 
 
 def _record(event: Event) -> Step:

@@ -1,0 +1,29 @@
+"""Proves a Program's three invariants from the Program alone. It imports nothing of the planner.
+
+Buffer ownership is proved in two steps. First, every two accesses that conflict are ordered by streams and
+events, so any legal order computes what the list's own order does. Second, in the list's order, every read
+finds bytes that its own buffer was given and has not lost to another.
+"""
+
+from trainer_compiler.plan.checker.accesses import InvalidProgram
+from trainer_compiler.plan.checker.collectives import check_collectives, check_same_collectives
+from trainer_compiler.plan.checker.commit import check_commit
+from trainer_compiler.plan.checker.contents import check_contents
+from trainer_compiler.plan.checker.layout import check_layout
+from trainer_compiler.plan.checker.ordering import Ordering
+from trainer_runtime.program import Program
+
+__all__ = ["InvalidProgram", "check_program"]
+
+
+def check_program(*programs: Program) -> None:
+    """Takes the one Program of all ranks, or each rank's own. Raises InvalidProgram at the first breach."""
+    check_same_collectives(programs)
+    for program in programs:
+        check_layout(program)
+        for entry, instructions in program.entries.items():
+            ordering = Ordering(entry, instructions)
+            ordering.check_races()
+            check_collectives(ordering, program.job.ranks)
+        check_contents(program)
+        check_commit(program)

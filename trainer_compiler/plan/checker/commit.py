@@ -1,0 +1,92 @@
+"""An update happens on all ranks or on none.
+
+One `commit` decides, from figures that are the same on every rank and that every gradient went into. Only
+`adam_w` writes weights and moments, and only as that decision tells it.
+"""
+
+from __future__ import annotations
+
+from collections import Counter, defaultdict
+from collections.abc import Sequence
+
+from trainer_compiler.plan.checker.accesses import InvalidProgram, name, overlap, reads, results, writes
+from trainer_runtime.program import Collective, Compute, Instruction, Program
+from trainer_runtime.tensor import Tensor
+
+
+def check_commit(program: Program) -> None:
+    update = program.entries["update"]
+    commits = _computes(update, "commit")
+    if len(commits) != 1:
+        raise InvalidProgram(f"update has {len(commits)} commits")
+    ((position, commit),) = commits
+    _check_decision(program, commit, update[:position])
+    _check_steps(program, position, commit)
+    _check_writers(program, commit)
+
+
+def _check_decision(program: Program, commit: Compute, before: Sequence[Instruction]) -> None:
+    totals, settings = commit.inputs
+    writer = _last_writer(totals, before)
+    agreed = isinstance(writer, Collective) and writer.kind == "all_reduce" and writer.destination == totals
+    if settings != program.ports.settings or (program.job.ranks > 1 and not agreed):
+        raise InvalidProgram("commit decides from figures that may differ between ranks")
+    # One bit for each tensor that the decision must have seen. A write to it voids what was seen before.
+    watched = [program.ports.token_losses, *(group.gradient for group in program.groups)]
+    bits: dict[int, list[tuple[int, Tensor]]] = defaultdict(list)
+    for index, tensor in enumerate(watched):
+        bits[tensor.buffer].append((1 << index, tensor))
+    carried: dict[int, int] = defaultdict(int)
+    for instruction in (*program.entries["micro_step"], *before):
+        seen = 0
+        for tensor in reads(instruction):
+            seen |= carried[tensor.buffer] | sum(bit for bit, whole in bits[tensor.buffer] if tensor == whole)
+        for tensor in results(instruction):
+            carried[tensor.buffer] |= seen
+            if stale := sum(bit for bit, whole in bits[tensor.buffer] if overlap(tensor, whole)):
+                carried.update({buffer: value & ~stale for buffer, value in carried.items() if value & stale})
+    for index, tensor in enumerate(watched):
+        if not carried[totals.buffer] >> index & 1:
+            raise InvalidProgram(f"commit decides without seeing {program.buffers[tensor.buffer].name}")
+
+
+def _check_steps(program: Program, position: int, commit: Compute) -> None:
+    update = program.entries["update"]
+    steps = _computes(update, "adam_w")
+    expected = [(g.master, g.first_moment, g.second_moment, g.gradient) for g in program.groups]
+    if Counter(step.inputs[:4] for _, step in steps) != Counter(expected):
+        raise InvalidProgram("update does not take exactly one step for each parameter group")
+    for at, step in steps:
+        gradient, decision = step.inputs[3:5]
+        if step.outputs != step.inputs[:3]:
+            raise InvalidProgram(f"{name(step)} does not update its state in place")
+        if decision != commit.outputs[1] or _last_writer(decision, update[:at]) is not commit:
+            raise InvalidProgram(f"{name(step)} does not follow the commit")
+        if _last_writer(gradient, update[position:at]):
+            raise InvalidProgram(f"{name(step)} takes a gradient that has changed since the commit")
+
+
+def _check_writers(program: Program, commit: Compute) -> None:
+    state = {
+        t.buffer for group in program.groups for t in (group.master, group.first_moment, group.second_moment)
+    }
+    steps = {id(step) for _, step in _computes(program.entries["update"], "adam_w")}
+    for entry, instructions in program.entries.items():
+        for instruction in instructions:
+            for tensor in writes(instruction):
+                if tensor.buffer in state and (entry != "update" or id(instruction) not in steps):
+                    raise InvalidProgram(f"{name(instruction)} writes {program.buffers[tensor.buffer].name}")
+                if tensor.buffer == program.ports.settings.buffer:
+                    raise InvalidProgram(f"{name(instruction)} writes the settings")
+    if _last_writer(program.ports.outcome, program.entries["update"]) is not commit:
+        raise InvalidProgram("the outcome that the host reads is not the commit's")
+
+
+def _computes(instructions: Sequence[Instruction], operator: str) -> list[tuple[int, Compute]]:
+    found = enumerate(instructions)
+    return [(at, item) for at, item in found if isinstance(item, Compute) and item.operator == operator]
+
+
+def _last_writer(tensor: Tensor, instructions: Sequence[Instruction]) -> Instruction | None:
+    writers = (item for item in reversed(instructions) if any(overlap(tensor, t) for t in writes(item)))
+    return next(writers, None)
