@@ -18,7 +18,7 @@ from trainer_compiler.ops.delta_rule import DeltaRule, DeltaRuleBackward
 TOLERANCE = 6e-3
 A100_SHARED_BYTES = 163 << 10
 
-on_each_tier = pytest.mark.parametrize("tier", ["portable"])
+on_each_tier = pytest.mark.parametrize("tier", ["portable", "sm90"])
 
 
 def run(inputs, backend, tier, sizes=(128, 128), runner=run_operator):
@@ -130,10 +130,11 @@ def test_one_token_over_and_over(backend, tier, tokens):
         inputs[name][:] = inputs[name][0]
     inputs["g"][:], inputs["beta"][:] = (-1e-6, -0.02), (1, 0.5)
     expected = recurrence(**inputs)
+    # dv is then a difference of sums over a chunk's 64 tokens, whose rounding is √64 times one token's.
+    # dk and dbeta are made from it, and dg from its sum over the rest of the chunk: 32 tokens on average.
+    growth = {"out": 1, "dq": 1, "dv": 8, "dk": 8, "dbeta": 8, "dg": 8 * 32**0.5}
     for name, actual in run(inputs, backend, tier).items():
-        # dv is a difference of sums over up to 64 tokens, whose rounding is √64 times a single token's.
-        cancels = name not in ("out", "dq")  # the others are made from dv
-        assert_close(actual, expected[name], 8 * TOLERANCE if cancels else TOLERANCE, name)
+        assert_close(actual, expected[name], growth[name] * TOLERANCE, name)
 
 
 @on_both_backends

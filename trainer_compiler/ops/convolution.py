@@ -89,7 +89,6 @@ class ConvSiluBackward(Operator):
 
 class _PortableConvolution(Implementation[Op]):
     tier = "portable"
-    proven = False
     header = "portable/convolution.cuh"
     threads = 128
     width: int  # channels per thread

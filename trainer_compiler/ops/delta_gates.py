@@ -76,7 +76,6 @@ class DeltaGatesBackward(Operator):
 
 class _PortableGates(Implementation[Op]):
     tier = "portable"
-    proven = False
 
     def obstacle(self) -> str | None:
         return None if self.inputs[0].dtype == "bf16" else "the gates take bf16"

@@ -9,6 +9,7 @@ from typing import ClassVar, TypeVar
 from trainer_compiler.ir import Type
 from trainer_compiler.ops.delta_chunks import CHUNK
 from trainer_compiler.ops.delta_rule import DeltaRule, DeltaRuleBackward
+from trainer_compiler.ops.hopper import WARPGROUP_SIZE, hopper_obstacle, tile_map
 from trainer_compiler.ops.implementation import (
     Call,
     Implementation,
@@ -24,7 +25,6 @@ from trainer_runtime.tensor import Tensor
 Rule = TypeVar("Rule", DeltaRule, DeltaRuleBackward)
 
 SLICE = 64  # the value features that a block of a scan takes
-WARPGROUP = 128
 GATE_VECTORS = 8  # in a chunk's record
 KIB = 1024
 SQUARE_BYTES = CHUNK * CHUNK * 2
@@ -46,7 +46,6 @@ class _SharedMemory:
 
 
 class _DeltaKernels(Implementation[Rule]):
-    proven = False
     header: ClassVar[str]
     key_dims: ClassVar[tuple[int, ...]]
     copier_threads: ClassVar[int]
@@ -150,13 +149,18 @@ class _DeltaKernels(Implementation[Rule]):
         return Kernel(self.header, f"delta::{function}", config, threads, memory.rest + stages * memory.stage)
 
     def scan(self, function: str) -> Kernel:
-        return self.pipelined(function, WARPGROUP + self.copier_threads, self.scan_memory)
+        return self.pipelined(function, WARPGROUP_SIZE + self.copier_threads, self.scan_memory)
 
     def prepare(self, inputs: Tensors, workspace: Tensors, lowest_beta: float) -> Call:
         (q, k, _, beta, g, documents), (gates, inverses, scores) = inputs[:6], workspace[:3]
         shared_bytes = (51 + ceil_div(self.group, 2)) * KIB
         kernel = Kernel(
-            "common/delta_prepare.cuh", "delta::prepare", self.shapes, WARPGROUP, shared_bytes, min_blocks=4
+            "common/delta_prepare.cuh",
+            "delta::prepare",
+            self.shapes,
+            WARPGROUP_SIZE,
+            shared_bytes,
+            min_blocks=4,
         )
         return kernel.launch(
             self.chunks * self.key_heads,
@@ -215,7 +219,7 @@ class _Backward(_DeltaKernels[DeltaRuleBackward]):
             dstates=dstates,
             tokens=self.tokens,
         )
-        gradients = self.pipelined("gradients", 2 * WARPGROUP, self.gradients_memory).launch(
+        gradients = self.pipelined("gradients", 2 * WARPGROUP_SIZE, self.gradients_memory).launch(
             self.chunks * self.key_heads,
             q=q,
             k=k,
@@ -239,7 +243,7 @@ class _Portable(_DeltaKernels[Rule]):
     tier = "portable"
     header = "portable/delta_rule.cuh"
     key_dims = (64, 128)
-    copier_threads = WARPGROUP
+    copier_threads = WARPGROUP_SIZE
 
 
 @implements(DeltaRule)
@@ -249,4 +253,28 @@ class PortableDeltaRule(_Portable[DeltaRule], _Forward):
 
 @implements(DeltaRuleBackward)
 class PortableDeltaRuleBackward(_Portable[DeltaRuleBackward], _Backward):
+    pass
+
+
+class _Hopper(_DeltaKernels[Rule]):
+    tier = "sm90"
+    proven = False
+    header = "sm90/delta_rule.cuh"
+    key_dims = (128,)
+    copier_threads = 32
+
+    def obstacle(self) -> str | None:
+        return hopper_obstacle(self.target) or super().obstacle()
+
+    def tiles(self, matrix: Tensor) -> TensorMap:
+        return tile_map(matrix, CHUNK, SLICE)
+
+
+@implements(DeltaRule)
+class HopperDeltaRule(_Hopper[DeltaRule], _Forward):
+    pass
+
+
+@implements(DeltaRuleBackward)
+class HopperDeltaRuleBackward(_Hopper[DeltaRuleBackward], _Backward):
     pass

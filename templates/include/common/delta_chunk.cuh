@@ -51,6 +51,9 @@ TC_DEVICE int slice_row(int record, int slice) {
   return record * Config::value_dim + slice * kSlice;
 }
 
+// Tells the compiler that a warp's lanes agree on a value, so that no branch on it counts as divergent.
+TC_DEVICE int uniform(int value) { return __shfl_sync(kAllLanes, value, 0); }
+
 // The first of this warp's 16 rows in a product of its warpgroup.
 TC_DEVICE int warp_row() { return threadIdx.x / kWarpSize % 4 * 16; }
 

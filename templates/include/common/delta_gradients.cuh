@@ -35,8 +35,7 @@ struct Chunk {
   using Rows = Accumulator<16, half>;
 
   Storage<Config>& s;
-  // The shuffle tells the compiler that all lanes agree, which keeps what follows out of their registers.
-  const int side = __shfl_sync(kAllLanes, threadIdx.x / kWarpgroup, 0), left = side * half;
+  const int side = uniform(threadIdx.x / kWarpgroup), left = side * half;
   int starts[2];                 // of the documents of this lane's two rows
   Operand<16, kChunk> products;  // this side's, of the raw rows
   Square dproducts;              // summed over the heads
@@ -235,7 +234,7 @@ TC_DEVICE void gradients(const Global& q, const Global& k, const Global& dout, c
   Chunk<Tier<Global>, Config> sums(s, documents, chunk, tokens);
   const int starts[2] = {document_start(documents, chunk, lane_index(), tokens),
                          document_start(documents, chunk, kWarpSize + lane_index(), tokens)};
-  const bool writes_gates = __shfl_sync(kAllLanes, warp_index(), 0) == kWarps - 1;
+  const bool writes_gates = uniform(warp_index()) == kWarps - 1;
 #pragma unroll 1
   for (int h = 0; h < Config::group; ++h) {
     sums.start_head();

@@ -81,26 +81,26 @@ TC_DEVICE void decay_across(Accumulator<16, Columns>& state, const ScanGates& ga
 template <Pass pass, class Tier, class Config>
 TC_DEVICE void step_forwards(State<Config>& state, Stage<Config>& in, Results<Config>& results) {
   constexpr bool outputs = pass == Pass::kOutputs;
-  const auto packed_state = to_operand(state);
+  auto packed_state = to_operand(state);
   Values recalled, out, errors;
   Tier::template multiply<Config::key_dim>(recalled, packed_state, in.k.transposed());
   if constexpr (outputs) Tier::template multiply<Config::key_dim>(out, packed_state, in.q.transposed());
   else Tier::store(results.state.at(warp_row(), 0), packed_state);
   const Values v = to_accumulator(read_values(in.values));
-  decay_across(state, in.gates);
 
   Tier::template await<outputs>(recalled);
-  const PackedValues residuals = to_operand(scaled(negated(recalled), in.gates.key_read, v));
+  PackedValues residuals = to_operand(scaled(negated(recalled), in.gates.key_read, v));
   Tier::template multiply<kChunk>(errors, residuals, in.inverse.view());
+  decay_across(state, in.gates);
   if constexpr (outputs) {
     Tier::template await<1>(out);
     out = scaled(out, in.gates.query_read);
   }
 
   Tier::template await<0>(errors);
-  const PackedValues packed_errors = to_operand(errors);
+  PackedValues packed_errors = to_operand(errors);
   if constexpr (outputs) Tier::template multiply_add<kChunk>(out, packed_errors, in.scores.view());
-  const PackedValues writes = to_operand(scaled(errors, in.gates.write));
+  PackedValues writes = to_operand(scaled(errors, in.gates.write));
   Tier::template multiply_add<kChunk>(state, writes, in.k.view());
   if constexpr (outputs) Tier::template await<1>(out);
   Tier::store(results.values.at(0, warp_row()).transposed(), outputs ? to_operand(out) : packed_errors);
@@ -110,22 +110,22 @@ TC_DEVICE void step_forwards(State<Config>& state, Stage<Config>& in, Results<Co
 // dv = inverse^T (scores^T dout + write K dS);  dS = across dS + Q^T (query_read dout) - K^T (key_read dv).
 template <class Tier, class Config>
 TC_DEVICE void step_backwards(State<Config>& dstate, Stage<Config>& in, Results<Config>& results) {
-  const PackedValues dout = read_values(in.values);
+  PackedValues dout = read_values(in.values);
   Values from_out, from_state, dv;
   Tier::template multiply<kChunk>(from_out, dout, in.scores.transposed());
-  const auto packed_dstate = to_operand(dstate);
+  auto packed_dstate = to_operand(dstate);
   Tier::template multiply<Config::key_dim>(from_state, packed_dstate, in.k.transposed());
   Tier::store(results.state.at(warp_row(), 0), packed_dstate);
+  PackedValues dread = to_operand(scaled(to_accumulator(dout), in.gates.query_read));
+
+  Tier::template await<0>(from_out, from_state);
+  PackedValues derrors = to_operand(scaled(from_state, in.gates.write, from_out));
+  Tier::template multiply<kChunk>(dv, derrors, in.inverse.transposed());
   decay_across(dstate, in.gates);
-  const PackedValues dread = to_operand(scaled(to_accumulator(dout), in.gates.query_read));
   Tier::template multiply_add<kChunk>(dstate, dread, in.q.view());
 
-  Tier::template await<1>(from_out, from_state);
-  const PackedValues derrors = to_operand(scaled(from_state, in.gates.write, from_out));
-  Tier::template multiply<kChunk>(dv, derrors, in.inverse.transposed());
-
-  Tier::template await<0>(dv, dstate);
-  const PackedValues drecalled = to_operand(scaled(negated(dv), in.gates.key_read));
+  Tier::template await<1>(dv);
+  PackedValues drecalled = to_operand(scaled(negated(dv), in.gates.key_read));
   Tier::template multiply_add<kChunk>(dstate, drecalled, in.k.view());
   Tier::store(results.values.at(0, warp_row()).transposed(), to_operand(dv));
   Tier::template await<0>(dstate);
@@ -201,7 +201,7 @@ TC_DEVICE void scan(int task, int tokens, const Sources<Global>& from, const Glo
                     const Global& states_out) {
   static_assert(Config::threads > kWarpgroup && sizeof(Storage<Config>) <= Config::shared_bytes);
   auto& s = shared_storage<Storage<Config>>();
-  if (threadIdx.x < kWarpgroup) compute<pass, Tier<Global>>(s, ceil_div(tokens, kChunk));
+  if (uniform(threadIdx.x / kWarpgroup) == 0) compute<pass, Tier<Global>>(s, ceil_div(tokens, kChunk));
   else copy<pass>(s, task, tokens, from, values_out, states_out);
 }
 
