@@ -21,7 +21,7 @@ from trainer_compiler.ops.attention_portable import PortableAttentionGrad
 RAGGED = (1, 2, 3, 4, 63, 64, 65, 130)
 # Both the weights and the results are rounded to bf16, at 1.7e-3 each.
 TOLERANCE, LOGSUMEXP_TOLERANCE = 3e-3, 1e-6
-on_both_tiers = pytest.mark.parametrize("tier", ["portable"])
+on_both_tiers = pytest.mark.parametrize("tier", ["portable", "sm90"])
 
 
 @dataclass(frozen=True)

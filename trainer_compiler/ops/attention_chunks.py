@@ -116,6 +116,11 @@ class ChunkedAttentionGrad(Implementation[AttentionGrad]):
         """The blocks of keys that work as one cluster."""
         return 1
 
+    @property
+    def scores_sum_dk(self) -> bool:
+        """Whether the first kernel has the registers for dk, which leaves only dq to the second."""
+        return False
+
     def scores(self, grid: int, heads: Heads, chunk: Arguments) -> KernelCall:
         raise NotImplementedError
 
@@ -138,6 +143,7 @@ class ChunkedAttentionGrad(Implementation[AttentionGrad]):
             "group": self.sizes.group,
             "key_heads": self.chunking.key_heads,
             "span": self.span,
+            "scores_sum_dk": self.scores_sum_dk,
         }
 
     def workspace(self) -> Sequence[Type]:

@@ -42,6 +42,10 @@ using ScoreBlock = ScoreTile[2][2];
 struct alignas(kVectorBytes) QueryStatistics {
   float exponent[kHalf];  // the logsumexp, to base two
   float mean[kHalf];      // of the weights' gradients under the softmax, which is out . dout
+
+  static TC_DEVICE const QueryStatistics& of(Matrix<const float> all, int head, int query) {
+    return reinterpret_cast<const QueryStatistics*>(all.row(head))[query / kHalf];
+  }
 };
 
 // Turns masked scores [key, query] into softmax weights.
@@ -64,7 +68,8 @@ TC_DEVICE Operand<16, Queries> score_gradients(const Accumulator<16, Queries>& w
     const float2 mean = *reinterpret_cast<const float2*>(means + dscores.column(block));
 #pragma unroll
     for (int i = 0; i < 4; ++i) {
-      dscores.at[0][block][i] = weights.at[0][block][i] * (dweights.at[0][block][i] - (i % 2 ? mean.y : mean.x));
+      const float excess = dweights.at[0][block][i] - (i % 2 ? mean.y : mean.x);
+      dscores.at[0][block][i] = weights.at[0][block][i] * excess;
     }
   }
   return to_operand(dscores);
@@ -115,10 +120,17 @@ struct KeyWork {
 };
 
 // The keys that one head's tile of queries sees, half a block to a step. They all lie in its chunk.
+template <class Config>
 struct QueryWork {
   int head, tile, first_block, steps;
 
   TC_DEVICE int first_key(int step) const { return first_block * kTile + step * kHalf; }
+
+  template <int Rows, int Columns>
+  TC_DEVICE void end(Accumulator<Rows, Columns>& sum, Matrix<bf16> dq, int row, int column, int tokens) const {
+    const int query = tile * kTile + row;
+    store_rows(dq.at(query, head * Config::head_dim + column), sum, tokens - query, Config::scale);
+  }
 };
 
 // Blocks go in runs of `Config::span` that meet the same tiles, so that a cluster can share its loads.
@@ -140,6 +152,7 @@ struct Chunk {
 
   TC_DEVICE int key_items() const { return blocks * Config::key_heads; }
   TC_DEVICE int query_items() const { return (stop_tile - first_tile) * query_heads; }
+  TC_DEVICE int product_items() const { return query_items() + (Config::scores_sum_dk ? 0 : key_items()); }
 
   // In both orders the longest items of a document come first, and neighbours read the same operands.
   TC_DEVICE KeyWork<Config> key_work(uint32_t item) const {
@@ -155,9 +168,19 @@ struct Chunk {
             .finishes = run >= first_tile};
   }
 
-  TC_DEVICE QueryWork query_work(uint32_t item) const {
+  TC_DEVICE QueryWork<Config> query_work(uint32_t item) const {
     const int tile = stop_tile - 1 - item / query_heads, first = documents.row(0)[tile * kTile] / kTile;
     return {static_cast<int>(item % query_heads), tile, first, (tile + 1 - first) * 2};
+  }
+
+  // This block's share of the second kernel's work. The short items for dk fill in behind those for dq.
+  template <class ForDq, class ForDk>
+  TC_DEVICE void for_own_items(ForDq for_dq, ForDk for_dk) const {
+    int item = blockIdx.x;
+    for (; item < query_items(); item += gridDim.x) for_dq(query_work(item));
+    if constexpr (!Config::scores_sum_dk) {
+      for (; item < product_items(); item += gridDim.x) for_dk(key_work(item - query_items()));
+    }
   }
 
   TC_DEVICE ScoreBlock& dscores(int head, int tile, int block) const {

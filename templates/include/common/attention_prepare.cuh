@@ -35,8 +35,8 @@ TC_DEVICE void plan_chunks(Matrix<const int32_t> documents, Matrix<int32_t> tabl
 
 // The grid is (half tile, query head).
 template <class Config>
-TC_DEVICE void query_statistics(Matrix<const bf16> out, Matrix<const bf16> dout, Matrix<const float> logsumexp,
-                                Matrix<float> statistics, int tokens) {
+TC_DEVICE void query_statistics(Matrix<const bf16> out, Matrix<const bf16> dout,
+                                Matrix<const float> logsumexp, Matrix<float> statistics, int tokens) {
   constexpr int lanes = Config::threads / kHalf;  // to a query
   const int row = threadIdx.x / lanes, query = blockIdx.x * kHalf + row, head = blockIdx.y;
   float mean = 0.0f;

@@ -9,7 +9,8 @@ namespace tc::attention::portable {
 
 template <class Config>
 TC_DEVICE void forward(Matrix<const bf16> q, Matrix<const bf16> k, Matrix<const bf16> v,
-                       Matrix<const int32_t> documents, Matrix<bf16> out, Matrix<float> logsumexp, int tokens) {
+                       Matrix<const int32_t> documents, Matrix<bf16> out, Matrix<float> logsumexp,
+                       int tokens) {
   constexpr int threads = Config::threads, head_dim = Config::head_dim, step_keys = Config::step_keys;
   constexpr int warp_queries = Config::tile_queries / (threads / kWarpSize);
   struct Storage {

@@ -56,16 +56,14 @@ struct ScoreProduct {
 };
 
 template <class Config>
-TC_DEVICE void products_backward(Matrix<const bf16> q, Matrix<const bf16> k, Matrix<bf16> dq, Matrix<bf16> dk,
-                                 Matrix<float> dk_carry, Matrix<const int32_t> documents, Matrix<int32_t> plan,
-                                 bf16* dscores, int tokens, int chunk_index) {
+TC_DEVICE void products_backward(Matrix<const bf16> q, Matrix<const bf16> k, Matrix<bf16> dq,
+                                 Matrix<bf16> dk, Matrix<float> dk_carry, Matrix<const int32_t> documents,
+                                 Matrix<int32_t> plan, bf16* dscores, int tokens, int chunk_index) {
   using Product = ScoreProduct<Config>;
   constexpr int threads = Config::threads, head_dim = Config::head_dim;
   const Chunk<Config> chunk(documents, {plan}, dscores, tokens, chunk_index);
   typename Product::Sum sum;
-  int item = blockIdx.x;
-  for (; item < chunk.query_items(); item += gridDim.x) {
-    const QueryWork work = chunk.query_work(item);
+  const auto for_dq = [&](const QueryWork<Config>& work) {
     sum.fill(0.0f);
     Product::template add<false>(sum, work.steps, [&](auto& stage, int step) {
       const int key = work.first_key(step);
@@ -73,11 +71,9 @@ TC_DEVICE void products_backward(Matrix<const bf16> q, Matrix<const bf16> k, Mat
       for (int half = 0; half < 2; ++half) stage.load_dscores(half, block[step % 2][half]);
       load_async<threads>(stage.operand, k.at(key, work.head / Config::group * head_dim), tokens - key);
     });
-    const int query = work.tile * kTile + Product::row();
-    store_rows(dq.at(query, work.head * head_dim + Product::column()), sum, tokens - query, Config::scale);
-  }
-  for (item -= chunk.query_items(); item < chunk.key_items(); item += gridDim.x) {
-    const KeyWork<Config> work = chunk.key_work(item);
+    work.end(sum, dq, Product::row(), Product::column(), tokens);
+  };
+  const auto for_dk = [&](const KeyWork<Config>& work) {
     work.begin(sum, dk_carry, Product::row(), Product::column());
     Product::template add<true>(sum, work.steps, [&](auto& stage, int index) {
       const auto step = work.step(index);
@@ -87,7 +83,8 @@ TC_DEVICE void products_backward(Matrix<const bf16> q, Matrix<const bf16> k, Mat
       load_async<threads>(stage.operand, q.at(query, step.head * head_dim), tokens - query);
     });
     work.end(sum, dk_carry, dk, Product::row(), Product::column(), tokens, Config::scale);
-  }
+  };
+  chunk.for_own_items(for_dq, for_dk);
 }
 
 }  // namespace tc::attention::portable

@@ -34,7 +34,7 @@ TC_DEVICE void scores_backward(Matrix<const bf16> q, Matrix<const bf16> k, Matri
     const auto step = work.step(part / parts);
     const int offset = part % parts * queries, query = step.first_query() + offset;
     load_async<threads>(tile, source.at(query, step.head * head_dim), tokens - query);
-    const auto& of_half = reinterpret_cast<const QueryStatistics*>(statistics.row(step.head))[query / kHalf];
+    const QueryStatistics& of_half = QueryStatistics::of(statistics, step.head, query);
     const int own = threadIdx.x * (kVectorBytes / sizeof(float));
     if (own < queries) ptx::cp_async(figures + own, (of_half.*field) + offset + own);
     ptx::cp_async_commit();
