@@ -51,7 +51,7 @@ def test_nothing_is_allocated_or_loaded_after_start_up(driver, package):
     def worker(rank):
         for name in (
             "cuMemAlloc",
-            "cuMemHostAlloc",
+            "cuMemHostRegister",
             "cuModuleLoadData",
             "cuEventCreate",
             "cuGraphInstantiate",

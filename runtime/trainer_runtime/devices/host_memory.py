@@ -2,13 +2,19 @@
 
 from __future__ import annotations
 
+import mmap
 import os
 import re
 from collections.abc import Iterator
-from contextlib import contextmanager
+from concurrent.futures import ThreadPoolExecutor
+from contextlib import contextmanager, suppress
 from pathlib import Path
 
+import numpy as np
+
 from trainer_runtime.errors import UserError
+
+TOUCH_BYTES = 64 << 20  # that a thread brings into memory at a time
 
 
 def free_host_bytes(root: Path = Path("/")) -> int | None:
@@ -32,9 +38,21 @@ def require_host_memory(needed: int, who: str, remedy: str = "build a smaller jo
         )
 
 
+def huge_pages(size: int) -> np.ndarray:
+    """Zeroed bytes, all of them in memory, and in huge pages if the kernel has them to give."""
+    mapping = mmap.mmap(-1, size, flags=mmap.MAP_PRIVATE | mmap.MAP_ANONYMOUS)
+    with suppress(OSError):
+        mapping.madvise(mmap.MADV_HUGEPAGE)
+    memory = np.frombuffer(mapping, np.uint8)
+    with ThreadPoolExecutor(len(os.sched_getaffinity(0))) as pool:
+        parts = (memory[start : start + TOUCH_BYTES : mmap.PAGESIZE] for start in range(0, size, TOUCH_BYTES))
+        list(pool.map(lambda part: part.fill(0), parts))
+    return memory
+
+
 @contextmanager
 def near_device(pci_address: str) -> Iterator[None]:
-    """Moves this thread to the device's own socket, where Linux then places the pages that it touches."""
+    """Moves this thread to the device's socket, where Linux puts the pages that it and its helpers touch."""
     allowed = os.sched_getaffinity(0)
     mask = _read(Path("/sys/bus/pci/devices", pci_address.lower(), "local_cpus")).replace(",", "")
     os.sched_setaffinity(0, {cpu for cpu in allowed if int(mask or "0", 16) >> cpu & 1} or allowed)

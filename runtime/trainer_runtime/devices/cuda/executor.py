@@ -58,7 +58,7 @@ class GpuRank:
         self.waited_seconds = 0.0
         # The card writes here which collective of which entry point it has reached: one growing number.
         self._position = gpu.allocate_pinned(8).view(np.uint64)
-        self._position[0] = 0
+        self._position_address = int(call(cu.cuMemHostGetDevicePointer, self._position.ctypes.data, 0))
         self._products = self._distinct_products()
         gpu.run(self._products)  # cuBLASLt loads a kernel on its first use, which may wait for the whole card
 
@@ -78,9 +78,6 @@ class GpuRank:
                 entry: gpu.capture(s.issue, self._stream) for entry, s in self._schedules.items()
             }
         call(cu.cuMemsetD8Async, device, 0, program.arena_bytes["device"], self._stream)
-        for buffer in program.buffers:
-            if buffer.lasting and buffer.arena == "host":
-                host[buffer.offset : buffer.offset + buffer.size] = 0
 
     @property
     def allocated_bytes(self) -> int:
@@ -147,7 +144,7 @@ class GpuRank:
 
     def _mark_position(self, word: int, value: int, stream: Stream | None = None) -> None:
         if self._peers.size > 1:
-            address = self._position.ctypes.data + 4 * word
+            address = self._position_address + 4 * word
             call(cu.cuStreamWriteValue32, stream or self._stream, address, value, 0)
 
     def _wait(self, event: Event) -> None:
