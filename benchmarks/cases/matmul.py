@@ -4,6 +4,7 @@ from collections.abc import Iterator
 
 from benchmarks.cases import Case, Random
 from trainer_compiler.ops.matmul import Matmul
+from trainer_compiler.ops.swiglu_matmul import SwigluGradMatmul, SwigluMatmul
 
 HIDDEN, MLP, VOCABULARY, HEAD_TOKENS = 5120, 17408, 248320, 4096
 WEIGHTS = {
@@ -23,3 +24,13 @@ def cases(tokens: int) -> Iterator[Case]:
         yield Case(f"matmul/{name}/forward", Matmul(), [x, weight])
         yield Case(f"matmul/{name}/input_grad", Matmul(False, False), [dy, weight])
         yield Case(f"matmul/{name}/weight_grad", Matmul(True, False, widen=True), [dy, x])
+        if name in ("down", "mixer_out"):
+            yield Case(f"matmul/{name}/residual", Matmul(), [x, weight, dy])
+        if name == "head":
+            addend = Random(weight.shape, "f32")
+            yield Case(f"matmul/{name}/accumulate", Matmul(True, False, widen=True), [dy, x, addend])
+    x, gate_up = Random((tokens, HIDDEN)), Random((tokens, 2 * MLP))
+    weight, down_weight = (Random(WEIGHTS[name], scale=0.02) for name in ("gate_up", "down"))
+    yield Case("swiglu_matmul/forward", SwigluMatmul(keep_gate_up=False), [x, weight])
+    yield Case("swiglu_matmul/keeping", SwigluMatmul(keep_gate_up=True), [x, weight])
+    yield Case("swiglu_matmul/backward", SwigluGradMatmul(), [x, down_weight, gate_up])

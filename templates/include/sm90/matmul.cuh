@@ -1,0 +1,105 @@
+// out = op(a) @ op(b) + addend, in bf16 or fp32.
+#pragma once
+
+#include "sm90/product_loop.cuh"
+
+namespace tc::sm90 {
+namespace product {
+
+// The addend is fetched into the registers that will hold the result, so the sum is rounded only once.
+template <bool Add>
+struct RoundedResult : HeldStrips {
+  static constexpr int pauses = Add ? 2 * kStrips : kStrips;
+  const CUtensorMap &addend, &out;
+
+  template <class Pause>
+  TC_DEVICE void prepare(Trays<bf16>& trays, Place place, Pause pause) {
+#pragma unroll
+    for (int i = 0; Add && i < kStrips; i += 2) {
+      const int column = place.column + i * kStripColumns;
+      pause();
+      trays.fetch(place.row, addend, column, addend, column + kStripColumns);
+      pause();
+      trays.await_fetched();
+      load(held[i], trays.tiles[0].view());
+      load(held[i + 1], trays.tiles[1].view());
+    }
+  }
+
+  TC_DEVICE void hold(Trays<bf16>&, Place, const Sums& sums) {
+#pragma unroll
+    for (int i = 0; i < kStrips; ++i) {
+      auto strip = columns_of<kStripColumns>(sums, i * kStripColumns);
+      if constexpr (Add) {
+        const auto terms = to_accumulator(held[i]);
+#pragma unroll
+        for (int j = 0; j < kStripColumns / 2; ++j) strip.at[0][j / 4][j % 4] += terms.at[0][j / 4][j % 4];
+      }
+      held[i] = to_operand(strip);
+    }
+  }
+
+  template <class Pause>
+  TC_DEVICE void drain(Trays<bf16>& trays, Place place, Pause pause) {
+#pragma unroll
+    for (int i = 0; i < kStrips; ++i) {
+      pause();
+      send_strip(trays, i % 2, held[i], out, place.row, place.column + i * kStripColumns);
+    }
+  }
+};
+
+// Registers can hold only part of an fp32 patch; the rest leaves at once. With `Add`, the addend is already
+// in `out`, and TMA adds to each element exactly once.
+template <bool Add>
+struct WideResult {
+  using Element = float;
+  static constexpr int width = Tray<float>::columns, strips = kColumns / width, pauses = 5;
+  static constexpr int early = strips - pauses;
+  const CUtensorMap& out;
+  Accumulator<16, width> held[pauses];
+
+  TC_DEVICE void send(Trays<float>& trays, Place place, int index, Accumulator<16, width> strip) {
+    trays.await_sent<1>();
+    store(trays.tiles[index % 2].view(), strip);
+    trays.send<Add>(index % 2, out, place.row, place.column + index * width);
+  }
+
+  template <class Pause>
+  TC_DEVICE void prepare(Trays<float>&, Place, Pause) {}
+
+  TC_DEVICE void hold(Trays<float>& trays, Place place, const Sums& sums) {
+#pragma unroll
+    for (int i = 0; i < early; ++i) send(trays, place, i, columns_of<width>(sums, i * width));
+#pragma unroll
+    for (int i = 0; i < pauses; ++i) {
+      held[i] = columns_of<width>(sums, (early + i) * width);
+      // Given a plain copy, ptxas would move the sums instead, and serialise the products to do so.
+      held[i].for_each([](float& value, int, int) { value += 0.0f; });
+      pin(held[i]);
+    }
+  }
+
+  template <class Pause>
+  TC_DEVICE void drain(Trays<float>& trays, Place place, Pause pause) {
+#pragma unroll
+    for (int i = early; i < strips; ++i) {
+      pause();
+      send(trays, place, i, held[i - early]);
+    }
+  }
+};
+
+}  // namespace product
+
+template <class Config>
+TC_DEVICE void matmul(const CUtensorMap& a, const CUtensorMap& b, int* next_ticket, int patches_down,
+                      int patches_across, int steps, int band, int64_t a_evict, int64_t b_evict, const CUtensorMap& addend,
+                      const CUtensorMap& out) {
+  using namespace product;
+  const Problem problem{a, b, next_ticket, patches_down, patches_across, steps, band, kColumns, kHalf, Evict(a_evict), Evict(b_evict)};
+  if constexpr (Config::widen) run<Config>(problem, WideResult<Config::add>{out});
+  else run<Config>(problem, RoundedResult<Config::add>{{}, addend, out});
+}
+
+}  // namespace tc::sm90

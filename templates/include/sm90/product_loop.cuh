@@ -1,0 +1,272 @@
+// A persistent matrix product, whatever becomes of its sums.
+//
+// A cluster of two blocks works on one 256 x 256 patch of the result at a time. Each block has 128 rows and
+// fetches half of b for both. One thread feeds a ring of stages by TMA; two warpgroups multiply, 64 rows
+// each. Patches are drawn from a counter, so a block that a collective keeps waiting delays nobody.
+//
+// The epilogue runs late. A finished patch is only packed into spare registers, and is written out in
+// small pieces between the steps of the next one, while the tensor cores are busy.
+#pragma once
+
+#include "sm90/tile.cuh"
+
+namespace tc::sm90::product {
+
+constexpr int kCluster = 2, kConsumers = 2, kConsumerWarps = 4 * kConsumers, kStages = 4;
+constexpr int kRows = 64 * kConsumers, kColumns = 256, kHalf = kColumns / kCluster, kStepDepth = 64;
+constexpr int kProducerRegisters = 24, kConsumerRegisters = 240;
+
+using Sums = Accumulator<16, kColumns>;
+
+struct Problem {
+  const CUtensorMap &a, &b;
+  int* next_ticket;  // zero at the launch
+  int patches_down, patches_across, steps;
+  int band;  // rows of patches that are worked through together, so that their part of a stays in L2
+  int patch_stride, half_stride;  // in the columns of op(b): between patches, and between a patch's halves
+  Evict a_evict, b_evict;
+};
+
+// Where a block's, or a warp's, part of a patch starts.
+struct Place {
+  int row, column;
+  TC_DEVICE bool exists() const { return row >= 0; }
+};
+
+// A consumer warp's own room for its epilogue: two tiles of 16 rows of 128 bytes.
+template <class T>
+using Tray = SharedTile<16, 128 / sizeof(T), T>;
+
+template <class Config>
+struct Storage {
+  struct Stage {
+    SharedTile<Config::transpose_a ? kStepDepth : kRows, Config::transpose_a ? kRows : kStepDepth> a;
+    SharedTile<Config::transpose_b ? kColumns : kStepDepth, Config::transpose_b ? kStepDepth : kColumns> b;
+  } stages[kStages];
+  Tray<bf16> trays[kConsumerWarps][2];
+  Barrier tray_filled[kConsumerWarps];
+  Ring<kStages> ring;
+  Ring<1> tickets;
+  int ticket;
+};
+
+// Bands are walked column by column, and every other one from right to left.
+TC_DEVICE Place place_of(int ticket, const Problem& problem) {
+  if (ticket >= problem.patches_down * problem.patches_across) return {-1, 0};
+  const uint32_t per_band = problem.band * problem.patches_across;
+  const uint32_t band = ticket / per_band, within = ticket % per_band, top = band * problem.band;
+  const uint32_t height = min(problem.band, problem.patches_down - int(top));
+  const int across = band % 2 ? problem.patches_across - 1 - within / height : within / height;
+  return {int((top + within % height) * kCluster + ptx::cluster_rank()) * kRows, across * problem.patch_stride};
+}
+
+// For the producing thread. The first block draws a ticket for both.
+template <class Config>
+TC_DEVICE int draw_ticket(Storage<Config>& shared, const Problem& problem, Cursor<1> at) {
+  Barrier& drawn = shared.tickets.full[0];
+  drawn.arrive_expecting(sizeof shared.ticket);
+  if (ptx::cluster_rank() == 0) {
+    const int ticket = atomicAdd(problem.next_ticket, 1);
+    shared.tickets.wait_until_empty(at);
+    for (int rank = 0; rank < kCluster; ++rank) ptx::store_remote(&shared.ticket, ticket, &drawn.word, rank);
+  }
+  shared.tickets.wait(at);
+  return shared.ticket;
+}
+
+template <class Config>
+TC_DEVICE void produce(Storage<Config>& shared, const Problem& problem) {
+  const int rank = ptx::cluster_rank();
+  Cursor<kStages> at;
+  for (Cursor<1> turn;; turn.advance()) {
+    const Place place = place_of(draw_ticket(shared, problem, turn), problem);
+    if (!place.exists()) return;
+    shared.tickets.release_in_block(turn, 0);
+    const int column = place.column + rank * problem.half_stride;
+#pragma unroll 1
+    for (int k = 0; k < problem.steps * kStepDepth; k += kStepDepth, at.advance()) {
+      auto& [a, b] = shared.stages[at.stage];
+      Barrier& landed = shared.ring.acquire(at, a.bytes + b.bytes);
+      if constexpr (Config::transpose_b) {
+        multicast_async<kCluster, kStepDepth>(b.at(rank * kHalf, 0), problem.b, column, k, landed, problem.b_evict);
+      } else {
+        multicast_async<kCluster, kHalf>(b.at(0, rank * kHalf), problem.b, k, column, landed, problem.b_evict);
+      }
+      if constexpr (Config::transpose_a) load_async(a, problem.a, k, place.row, landed, problem.a_evict);
+      else load_async(a, problem.a, place.row, k, landed, problem.a_evict);
+    }
+  }
+}
+
+template <bool Transposed, class Tile>
+TC_DEVICE TileView<Tile, Transposed> oriented(Tile& tile) { return {tile, 0, 0}; }
+
+// A warpgroup's steps through a patch. One step is always in flight, even between calls.
+template <class Config>
+struct Steps {
+  Storage<Config>& shared;
+  const int warp;  // among the consumers
+  Sums sums;
+  Cursor<kStages> at;
+  int done = 0;
+
+  TC_DEVICE void run_until(int stop) {
+#pragma unroll 1
+    for (; done < stop; ++done, at.advance()) {
+      auto& [a, b] = shared.stages[at.stage];
+      shared.ring.wait(at);
+      begin_products();
+      multiply_async<kStepDepth>(sums, oriented<Config::transpose_a>(a).at(warp / 4 * 64, 0),
+                                 oriented<Config::transpose_b>(b), done > 0);
+      commit_products();
+      await_products<1>();
+      if (done > 0) release_previous();
+    }
+  }
+
+  TC_DEVICE void finish(int steps) {
+    run_until(steps);
+    await_products<0>(sums);
+    release_previous();
+    done = 0;
+  }
+
+  // Both blocks wrote the stage, so one warp of the warpgroup tells each.
+  TC_DEVICE void release_previous() {
+    const Cursor<kStages> previous{(at.stage + kStages - 1) % kStages};
+    if (warp % 4 < kCluster && lane_index() == 0) shared.ring.release_in_block(previous, warp % 4);
+  }
+};
+
+// How a warp moves its 16 rows between registers and global memory.
+template <class T>
+struct Trays {
+  static constexpr int columns = Tray<T>::columns;
+  Tray<T>* tiles;
+  Barrier& filled;
+  uint32_t fetches = 0;
+
+  // Until all but the newest `Pending` sends have left their tiles.
+  template <int Pending>
+  TC_DEVICE void await_sent() {
+    ptx::tma_store_wait<Pending>();
+    __syncwarp();
+  }
+
+  template <bool Add = false>
+  TC_DEVICE void send(int tile, const CUtensorMap& map, int row, int column) {
+    ptx::fence_async_proxy();
+    __syncwarp();
+    if (ptx::elect_one()) {
+      if constexpr (Add) ptx::tma_add(map, column, row, &tiles[tile], Evict::first);
+      else ptx::tma_store(map, column, row, &tiles[tile], Evict::first);
+      ptx::tma_store_commit();
+    }
+  }
+
+  // Starts to fill both tiles.
+  TC_DEVICE void fetch(int row, const CUtensorMap& first, int first_column, const CUtensorMap& second,
+                       int second_column) {
+    await_sent<0>();
+    if (ptx::elect_one()) {
+      filled.arrive_expecting(2 * Tray<T>::bytes);
+      load_async(tiles[0], first, row, first_column, filled, Evict::first);
+      load_async(tiles[1], second, row, second_column, filled, Evict::first);
+    }
+  }
+
+  TC_DEVICE void await_fetched() { filled.wait(fetches++); }
+};
+
+// An epilogue has
+//   Element                        of its trays
+//   pauses                         how often, for one patch, it calls pause(), which runs some steps
+//   prepare(trays, place, pause)   while the patch's own sums are forming
+//   hold(trays, place, sums)       when they are complete; the tensor cores wait for this
+//   drain(trays, place, pause)     during the next patch
+template <class Config, class Epilogue>
+TC_DEVICE void consume(Storage<Config>& shared, const Problem& problem, Epilogue& epilogue, int warp) {
+  using Element = typename Epilogue::Element;
+  Trays<Element> trays{reinterpret_cast<Tray<Element>*>(shared.trays[warp]), shared.tray_filled[warp]};
+  Steps<Config> steps{shared, warp};
+  const int pace = max(1, problem.steps / (Epilogue::pauses + 1));
+  Place previous{-1, 0};
+  for (Cursor<1> turn;; turn.advance()) {
+    shared.tickets.wait(turn);
+    Place place = place_of(__shfl_sync(kAllLanes, shared.ticket, 0), problem);
+    const int count = place.exists() ? problem.steps : 0;
+    if (place.exists() && lane_index() == 0) shared.tickets.release_in_block(turn, 0);
+
+    const auto pause = [&] { steps.run_until(min(steps.done + pace, count)); };
+    if (previous.exists()) epilogue.drain(trays, previous, pause);
+    if (!place.exists()) break;
+    place.row += 16 * warp;
+    epilogue.prepare(trays, place, pause);
+    steps.finish(count);
+    epilogue.hold(trays, place, steps.sums);
+    previous = place;
+  }
+  await_products<0>();
+  trays.template await_sent<0>();
+}
+
+template <class Config, class Epilogue>
+TC_DEVICE void run(const Problem& problem, Epilogue epilogue) {
+  static_assert(Config::threads == (kConsumers + 1) * kWarpgroupSize);
+  static_assert(sizeof(Storage<Config>) <= Config::shared_bytes);
+  Storage<Config>& shared = shared_storage<Storage<Config>>();
+  if (threadIdx.x == 0) {
+    shared.ring.init(kCluster * kConsumers);
+    shared.tickets.init(kCluster * (kConsumerWarps + 1));
+    for (Barrier& barrier : shared.tray_filled) barrier.init(1);
+  }
+  publish_barriers<kCluster>();
+
+  const int warp = uniform_warp_index();
+  if (warp >= kConsumerWarps) {
+    ptx::shrink_registers<kProducerRegisters>();
+    if (warp == kConsumerWarps && ptx::elect_one()) produce(shared, problem);
+    __syncwarp();
+  } else {
+    ptx::grow_registers<kConsumerRegisters>();
+    consume(shared, problem, epilogue, warp);
+  }
+  ptx::cluster_sync();  // the other block may still be arriving at this one's barriers
+}
+
+// ---- For epilogues that hold their sums as bf16, a tray's worth at a time.
+
+using Strip = Operand<16, Tray<bf16>::columns>;
+constexpr int kStripColumns = Tray<bf16>::columns, kStrips = kColumns / kStripColumns;
+
+// `Columns` of the sums, from column `first` on.
+template <int Columns>
+TC_DEVICE Accumulator<16, Columns> columns_of(const Sums& sums, int first) {
+  Accumulator<16, Columns> part;
+#pragma unroll
+  for (int i = 0; i < Columns / 2; ++i) part.at[0][i / 4][i % 4] = sums.at[0][first / 8 + i / 4][i % 4];
+  return part;
+}
+
+struct HeldStrips {
+  using Element = bf16;
+  Strip held[kStrips];
+
+  template <class Pause>
+  TC_DEVICE void prepare(Trays<bf16>&, Place, Pause) {}
+
+  TC_DEVICE void hold(Trays<bf16>&, Place, const Sums& sums) {
+#pragma unroll
+    for (int i = 0; i < kStrips; ++i) held[i] = to_operand(columns_of<kStripColumns>(sums, i * kStripColumns));
+  }
+};
+
+// Successive calls must alternate between the two tiles.
+TC_DEVICE void send_strip(Trays<bf16>& trays, int tile, const Strip& strip, const CUtensorMap& map, int row,
+                          int column) {
+  trays.await_sent<1>();
+  store_matrix(trays.tiles[tile].view(), strip);
+  trays.send(tile, map, row, column);
+}
+
+}  // namespace tc::sm90::product

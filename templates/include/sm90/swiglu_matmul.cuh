@@ -1,0 +1,114 @@
+// The MLP's products, with SwiGLU and its derivative as their epilogues.
+#pragma once
+
+#include "sm90/product_loop.cuh"
+
+namespace tc::sm90 {
+namespace product {
+
+constexpr int kBlocksPerStrip = kStripColumns / 16;
+
+// Of two neighbouring elements. Both directions use this, so that they give the same bits.
+TC_DEVICE uint32_t swiglu(float2 gate, float2 up) { return pack(silu(gate.x) * up.x, silu(gate.y) * up.y); }
+
+// A patch's left half is 128 columns of the gate, and its right half the same columns of `up`.
+template <bool KeepGateUp>
+struct SwigluResult : HeldStrips {
+  static constexpr int pairs = kStrips / 2, pauses = pairs * (kBlocksPerStrip + 2 * KeepGateUp);
+  const CUtensorMap &hidden, &gate, &up;
+
+  template <class Pause>
+  TC_DEVICE void drain(Trays<bf16>& trays, Place place, Pause pause) {
+#pragma unroll
+    for (int i = 0; i < pairs; ++i) {
+      const int column = place.column + i * kStripColumns;
+      Strip &gates = held[i], &ups = held[pairs + i];
+      if constexpr (KeepGateUp) {
+        pause();
+        send_strip(trays, i % 2, gates, gate, place.row, column);
+        pause();
+        send_strip(trays, 1 - i % 2, ups, up, place.row, column);
+      }
+#pragma unroll
+      for (int block = 0; block < kBlocksPerStrip; ++block) {
+        pause();
+#pragma unroll
+        for (int j = 0; j < 4; ++j) {
+          uint32_t& pair = gates.at[0][block][j];
+          pair = swiglu(unpack(pair), unpack(ups.at[0][block][j]));
+          ptx::pin(pair);
+        }
+      }
+      send_strip(trays, i % 2, gates, hidden, place.row, column);
+    }
+  }
+};
+
+// The sums are the gradient of `hidden`. The trays take gate and up in, and their gradients out.
+struct SwigluGradResult : HeldStrips {
+  static constexpr int pauses = kStrips * (kBlocksPerStrip + 2);
+  const CUtensorMap &gate, &up, &dgate, &dup, &hidden;
+
+  // Replaces a block of gate and of up with their gradients, and the gradient of `hidden` with `hidden`.
+  static TC_DEVICE void differentiate(Trays<bf16>& trays, int block, uint32_t (&dhidden)[4]) {
+    const auto gate_block = trays.tiles[0].at(0, 16 * block), up_block = trays.tiles[1].at(0, 16 * block);
+    Operand<16, 16> gates, ups;
+    load(gates, gate_block);
+    load(ups, up_block);
+#pragma unroll
+    for (int j = 0; j < 4; ++j) {
+      const float2 g = unpack(gates.at[0][0][j]), u = unpack(ups.at[0][0][j]), d = unpack(dhidden[j]);
+      gates.at[0][0][j] = pack(d.x * u.x * silu_derivative(g.x), d.y * u.y * silu_derivative(g.y));
+      ups.at[0][0][j] = pack(d.x * silu(g.x), d.y * silu(g.y));
+      dhidden[j] = swiglu(g, u);
+      ptx::pin(dhidden[j]);
+    }
+    store_matrix(gate_block, gates);
+    store_matrix(up_block, ups);
+  }
+
+  template <class Pause>
+  TC_DEVICE void drain(Trays<bf16>& trays, Place place, Pause pause) {
+#pragma unroll
+    for (int i = 0; i < kStrips; ++i) {
+      const int column = place.column + i * kStripColumns;
+      pause();
+      trays.fetch(place.row, gate, column, up, column);
+#pragma unroll
+      for (int block = 0; block < kBlocksPerStrip; ++block) {
+        pause();
+        if (block == 0) trays.await_fetched();
+        differentiate(trays, block, held[i].at[0][block]);
+      }
+      trays.send(0, dgate, place.row, column);
+      trays.send(1, dup, place.row, column);
+      pause();
+      send_strip(trays, 0, held[i], hidden, place.row, column);
+    }
+  }
+};
+
+}  // namespace product
+
+// a = x[T, H]; b = weight[2F, H], with the gate's F = `width` rows first.
+template <class Config>
+TC_DEVICE void swiglu_matmul(const CUtensorMap& a, const CUtensorMap& b, int* next_ticket, int patches_down,
+                             int patches_across, int steps, int band, int64_t a_evict, int64_t b_evict, int width, const CUtensorMap& hidden,
+                             const CUtensorMap& gate, const CUtensorMap& up) {
+  using namespace product;
+  const Problem problem{a, b, next_ticket, patches_down, patches_across, steps, band, kHalf, width, Evict(a_evict), Evict(b_evict)};
+  run<Config>(problem, SwigluResult<Config::keep_gate_up>{{}, hidden, gate, up});
+}
+
+// a = dy[T, H]; b = the down projection's weight[H, F].
+template <class Config>
+TC_DEVICE void swiglu_grad_matmul(const CUtensorMap& a, const CUtensorMap& b, int* next_ticket,
+                                  int patches_down, int patches_across, int steps, int band, int64_t a_evict, int64_t b_evict,
+                                  const CUtensorMap& gate, const CUtensorMap& up, const CUtensorMap& dgate,
+                                  const CUtensorMap& dup, const CUtensorMap& hidden) {
+  using namespace product;
+  const Problem problem{a, b, next_ticket, patches_down, patches_across, steps, band, kColumns, kHalf, Evict(a_evict), Evict(b_evict)};
+  run<Config>(problem, SwigluGradResult{{}, gate, up, dgate, dup, hidden});
+}
+
+}  // namespace tc::sm90
