@@ -13,6 +13,7 @@ from trainer_compiler.emit.program import emit_program
 from trainer_compiler.emit.sources import Source, Sources
 from trainer_compiler.ir.printer import format_graph
 from trainer_compiler.ir.verifier import verify
+from trainer_compiler.plan.checker import check_program
 from trainer_compiler.plan.planner import Plan, Planner
 from trainer_compiler.plan.refusal import refuse
 from trainer_compiler.report import report_files
@@ -38,6 +39,7 @@ def compile_job(job: JobSpec) -> Compiled:
         verify(graph)
     sources = Sources()
     program = emit_program(plan, sources)
+    check_program(program)
     return Compiled(plan, program, sources.all())
 
 

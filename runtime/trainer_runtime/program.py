@@ -6,7 +6,7 @@ Every entry point starts and ends with all of its work joined on the compute str
 
 from __future__ import annotations
 
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from typing import Any, Literal
 
 from trainer_runtime.tensor import Arena, Tensor
@@ -263,3 +263,4 @@ class Program:
     groups: tuple[ParameterGroup, ...]
     kernels: tuple[Kernel, ...]
     entries: dict[Entry, tuple[Instruction, ...]]
+    algorithms: dict[str, int] = field(default_factory=dict)  # cuBLASLt candidates that tuning chose

@@ -24,13 +24,14 @@ CONFIGS = {
         "head_dim": 24,
         "linear_num_key_heads": 2,
         "linear_num_value_heads": 6,
-        "linear_key_head_dim": 7,
-        "linear_value_head_dim": 5,
+        "linear_key_head_dim": 18,
+        # Much narrower, and the norm of a head magnifies rounding on both sides of a comparison.
+        "linear_value_head_dim": 14,
     },
 }
 
 
-def random_model(architecture, seed=0, **changes):
+def random_model(architecture, seed=0, device="cpu", **changes):
     """Every tensor is random, norms too, and the delta rule forgets slowly, so that a lost state shows."""
     import torch
     import transformers
@@ -38,7 +39,8 @@ def random_model(architecture, seed=0, **changes):
     kind = "qwen3_5_text" if architecture == "qwen3_5" else architecture
     config = transformers.AutoConfig.for_model(kind, **CONFIGS[architecture] | changes)
     torch.manual_seed(seed)
-    model = transformers.AutoModelForCausalLM.from_config(config, dtype=torch.float32)
+    with torch.device(device):
+        model = transformers.AutoModelForCausalLM.from_config(config, dtype=torch.float32)
     with torch.no_grad():
         for name, weight in model.named_parameters():
             if name.endswith("A_log"):

@@ -26,20 +26,22 @@ def random_row(rng, seq_len, lengths, vocab_size=101, masked=0.2):
     return make_row(seq_len, list(zip(documents, labels, strict=True)))
 
 
-def run_updates(program, start, updates, package=None, hosting=None, **settings):
+def run_updates(program, start, updates, package=None, hosting=None, read_weights=True, **settings):
     """`start` is a checkpoint folder or RandomWeights, and `updates` a list of rows for each update."""
-    worker = partial(_work, start=start, updates=updates, settings=settings)
+    worker = partial(_work, start=start, updates=updates, read_weights=read_weights, settings=settings)
     ranks = host(package, program, worker, references=run_reference, hosting=hosting or Hosting())
     outcomes, gradients, losses, weights = zip(*ranks, strict=True)
     assert all(np.array_equal(outcome, outcomes[0], equal_nan=True) for outcome in outcomes)
-    return Trace(outcomes[0], assemble(program, gradients), list(losses), assemble(program, weights))
+    return Trace(
+        outcomes[0], assemble(program, gradients), list(losses), read_weights and assemble(program, weights)
+    )
 
 
-def _work(rank, start, updates, settings):
+def _work(rank, start, updates, read_weights, settings):
     load_weights(rank, start)
     outcomes, first = [], None
     for step, rows in enumerate(updates, 1):
         run_micro_steps(rank, rows, step, **settings)
         first = first or (read_shards(rank, "gradient"), rank.read(rank.program.ports.token_losses))
         outcomes.append(tuple(finish_update(rank)))
-    return outcomes, *first, read_shards(rank)
+    return outcomes, *first, read_shards(rank) if read_weights else []

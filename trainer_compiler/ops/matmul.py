@@ -58,7 +58,8 @@ class Matmul(Operator):
         return 2 * rows * columns * depth
 
     def overwritable(self, inputs: Sequence[Type]) -> Sequence[tuple[int, int]]:
-        return [(0, 2)] if len(inputs) == 3 else []
+        # In place, cuBLASLt rounds a bf16 product before it adds, so the bits would depend on the plan.
+        return [(0, 2)] if len(inputs) == 3 and self.widen else []
 
 
 @implements(Matmul)

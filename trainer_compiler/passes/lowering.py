@@ -8,11 +8,18 @@ from dataclasses import dataclass
 from trainer_compiler.ir import Graph
 from trainer_compiler.models import Definition
 from trainer_compiler.passes.autodiff import differentiate
-from trainer_compiler.passes.fusion import AFTER_AUTODIFF, BEFORE_AUTODIFF, Fusion, Price, fuse
+from trainer_compiler.passes.fusion import (
+    AFTER_AUTODIFF,
+    BEFORE_AUTODIFF,
+    Fusion,
+    Price,
+    fuse,
+    without_unread_gate_up,
+)
 from trainer_compiler.passes.groups import Group, lay_out_groups
 from trainer_compiler.passes.optimizer import add_optimizer
 from trainer_compiler.passes.shard import shard
-from trainer_compiler.passes.tile import tile
+from trainer_compiler.passes.tile import limit_workspaces, tile
 from trainer_compiler.spec import JobSpec
 
 
@@ -29,7 +36,9 @@ class Lowered:
         return self.after["optimizer"]
 
 
-def lower(model: Definition, job: JobSpec, tile_tokens: Mapping[str, int], price: Price) -> Lowered:
+def lower(
+    model: Definition, job: JobSpec, tile_tokens: Mapping[str, int], workspace_bytes: int, price: Price
+) -> Lowered:
     weights = dict.fromkeys(parameter.value for parameter in model.parameters)
     groups = lay_out_groups(model.parameters, job.ranks)
     early, late = (BEFORE_AUTODIFF, AFTER_AUTODIFF) if job.fusion else ((), ())
@@ -37,9 +46,9 @@ def lower(model: Definition, job: JobSpec, tile_tokens: Mapping[str, int], price
     after = {"model": model.graph}
     after["tile"] = tile(after["model"], weights, tile_tokens)
     after["fuse_forward"], first_fusions = fuse(after["tile"], early, price)
-    after["autodiff"] = differentiate(after["fuse_forward"], weights)
+    after["autodiff"] = limit_workspaces(differentiate(after["fuse_forward"], weights), workspace_bytes)
     after["fuse"], fusions = fuse(after["autodiff"], late, price)
     after["shard"] = shard(after["fuse"], groups, job.ranks)
     after["optimizer"] = add_optimizer(after["shard"], groups, job.ranks, job.accumulation_steps > 1)
-    evaluation = shard(fuse(after["fuse_forward"], late, price)[0], groups, job.ranks)
-    return Lowered(after, evaluation, groups, [*first_fusions, *fusions])
+    evaluation = without_unread_gate_up(fuse(after["fuse_forward"], late, price)[0])
+    return Lowered(after, shard(evaluation, groups, job.ranks), groups, [*first_fusions, *fusions])

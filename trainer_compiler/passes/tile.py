@@ -10,6 +10,7 @@ from dataclasses import replace
 from itertools import groupby
 
 from trainer_compiler.ir import Builder, Graph, Node, Value
+from trainer_compiler.ops.attention import AttentionGrad
 from trainer_compiler.ops.views import Concat, Split
 
 
@@ -27,6 +28,17 @@ def tile(graph: Graph, weights: Collection[Value], tile_tokens: Mapping[str, int
         with builder.within(scope):
             _tile_region(builder, graph, list(run), weights, sizes)
     return builder.finish(graph.outputs)
+
+
+def limit_workspaces(graph: Graph, most_bytes: int) -> Graph:
+    """Some operators tile their work themselves, to fit the scratch memory that their attribute allows."""
+
+    def limited(node: Node) -> Node:
+        if not isinstance(node.operator, AttentionGrad):
+            return node
+        return replace(node, operator=replace(node.operator, workspace_bytes=most_bytes))
+
+    return Graph(graph.inputs, tuple(map(limited, graph.nodes)), graph.outputs)
 
 
 def _tile_region(

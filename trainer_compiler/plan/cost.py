@@ -42,7 +42,7 @@ class Selection:
 def timing_key(implementation: Implementation[Any]) -> str:
     """Names a candidate at given types in the figures that `trainer-compiler tune` saves."""
     types = ", ".join(map(str, implementation.inputs))
-    return f"{implementation.tier} {implementation.operator!r} {types}"
+    return f"{type(implementation).__name__} {implementation.operator!r} {types}"
 
 
 class CostModel:

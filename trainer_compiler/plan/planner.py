@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 from collections.abc import Iterator, Mapping
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from functools import cached_property
 
 from trainer_compiler.ir import Graph
@@ -18,8 +18,13 @@ from trainer_compiler.plan.schedule import Memory, Schedule, schedule
 from trainer_compiler.plan.solver import Solution, fastest, leanest
 from trainer_compiler.spec import JobSpec
 
-# From roomy to tight: tokens in a tile of the head, tiles of the MLP, and the prefetch depth.
-LADDER = ((4096, 1, 1), (2048, 2, 1), (1024, 4, 1), (512, 8, 0))
+# From roomy to tight: tokens in a tile of the head, tiles of the MLP, bytes of workspace, prefetch depth.
+LADDER = (
+    (4096, 1, 2_500_000_000, 1),
+    (2048, 2, 2_500_000_000, 1),
+    (1024, 4, 1_250_000_000, 1),
+    (512, 8, 600_000_000, 0),
+)
 MOST_HEAD_TILES = 64
 SMALLEST_MLP_TILE = 1024
 TILE_MULTIPLE = 128
@@ -32,6 +37,7 @@ FIT_ATTEMPTS = 5
 class Shape:
     head_tile: int  # tokens
     mlp_tile: int
+    workspace_bytes: int  # for an operator that can use more to go faster
     prefetch_depth: int
 
 
@@ -40,7 +46,9 @@ class Draft:
 
     def __init__(self, job: JobSpec, model: Definition, cost: CostModel, shape: Shape) -> None:
         self.job, self.model, self.cost, self.shape = job, model, cost, shape
-        self.lowered: Lowered = lower(model, job, {LOSS: shape.head_tile, MLP: shape.mlp_tile}, cost.seconds)
+        # Fusion is priced by predictions alone: a tuned time against an untuned one would decide by noise.
+        tiles, price = {LOSS: shape.head_tile, MLP: shape.mlp_tile}, CostModel(job).seconds
+        self.lowered: Lowered = lower(model, job, tiles, shape.workspace_bytes, price)
         self.analysis = Analysis(self.lowered.training, cost, shape.prefetch_depth)
 
     @cached_property
@@ -156,7 +164,7 @@ class Planner:
         timeline, shape = plan.training.timeline, plan.draft.shape
         if sum(timeline.exposed.values()) < 3 * WORTHWHILE * timeline.end:
             return plan
-        draft = self.draft(Shape(shape.head_tile, shape.mlp_tile, shape.prefetch_depth + 1))
+        draft = self.draft(replace(shape, prefetch_depth=shape.prefetch_depth + 1))
         deeper = draft.fit(draft.solve(self.job.memory_budget))
         return deeper if deeper and deeper.training.timeline.end < (1 - WORTHWHILE) * timeline.end else plan
 
@@ -165,6 +173,6 @@ def _shapes(tokens: int) -> Iterator[Shape]:
     def evened(most: int) -> int:
         return min(tokens, round_up(ceil_div(tokens, ceil_div(tokens, most)), TILE_MULTIPLE))
 
-    for head_tile, mlp_tiles, depth in LADDER:
+    for head_tile, mlp_tiles, workspace_bytes, depth in LADDER:
         head = evened(max(head_tile, ceil_div(tokens, MOST_HEAD_TILES)))
-        yield Shape(head, evened(max(SMALLEST_MLP_TILE, ceil_div(tokens, mlp_tiles))), depth)
+        yield Shape(head, evened(max(SMALLEST_MLP_TILE, ceil_div(tokens, mlp_tiles))), workspace_bytes, depth)

@@ -14,6 +14,7 @@ from dataclasses import dataclass, field
 from trainer_compiler.ir import Graph, Node, Value
 from trainer_compiler.ops.matmul import Matmul
 from trainer_compiler.ops.views import Assembly, View
+from trainer_compiler.passes.fusion import without_unread_gate_up
 from trainer_compiler.passes.rematerialise import Choice, rematerialise
 from trainer_compiler.plan.cost import CostModel
 from trainer_compiler.plan.schedule import Schedule, schedule
@@ -85,7 +86,8 @@ class Analysis:
         self.problem = self._measure(schedule(self.apply(lean), cost, prefetch_depth))
 
     def apply(self, choices: Mapping[str, Choice]) -> Graph:
-        return rematerialise(self.graph, self._settled | {value: choices[value.name] for value in self._open})
+        by_value = self._settled | {value: choices[value.name] for value in self._open}
+        return without_unread_gate_up(rematerialise(self.graph, by_value))
 
     def _whole(self, value: Value) -> Value:
         while (producer := self.graph.producers.get(value)) and isinstance(producer.operator, View):

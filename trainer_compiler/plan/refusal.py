@@ -19,9 +19,10 @@ def refuse(planner: Planner) -> UserError:
     """Every figure in the message comes from a plan that was packed and did fit."""
     job, needed = planner.job, planner.leanest.peak_bytes
     remedies = []
-    if needed <= job.hardware.memory_bytes:
+    most = job.hardware.memory_bytes // (job.ranks if job.hardware.is_cpu else 1)
+    if needed <= most:
         unit = 10 ** max(0, len(str(needed)) - 3)
-        rounded = min(math.ceil(needed / unit) * unit, job.hardware.memory_bytes)
+        rounded = min(math.ceil(needed / unit) * unit, most)
         remedies.append(f"--memory-budget {format_size(rounded).replace(' ', '')}")
     if seq_len := _longest_sequence(planner):
         remedies.append(f"--seq-len {seq_len}")
@@ -33,8 +34,8 @@ def refuse(planner: Planner) -> UserError:
     if not job.host_memory and not job.hardware.is_cpu:
         advice += " --host-memory lets activations wait on the host, and lowers the need."
     return UserError(
-        f"{job.model.name} on {job.gpus} at {job.seq_len:,} tokens needs at least {format_size(needed)} a rank, "
-        f"and the budget is {format_size(job.memory_budget)}. {advice}"
+        f"{job.model.name} on {job.gpus} at {job.seq_len:,} tokens needs at least {format_size(needed)} "
+        f"a rank, and the budget is {format_size(job.memory_budget)}. {advice}"
     )
 
 

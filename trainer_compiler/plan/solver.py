@@ -30,11 +30,17 @@ class Solution:
     choices: dict[str, Choice]
     seconds: float
     peak_bytes: int
+    host_bytes: int
 
 
 def fastest(problem: Problem, budget: int, host_bytes: int, gap: float = GAP) -> Solution | None:
     """None if no choice fits."""
     return _Formulation(problem, host_bytes).solve(budget, gap)
+
+
+def bound(problem: Problem, budget: int | None, host_bytes: int) -> Solution | None:
+    """Quick and slightly optimistic: values may be held in part. Without a budget, the least memory."""
+    return _Formulation(problem, host_bytes).solve(budget, GAP, whole=False)
 
 
 def leanest(problem: Problem, host_bytes: int) -> Solution:
@@ -73,7 +79,7 @@ class _Formulation:
         self._limit_memory()
         self.rows.append((self._bytes(self.park, problem.items), host_bytes * self.byte))
 
-    def solve(self, budget: int | None, gap: float) -> Solution | None:
+    def solve(self, budget: int | None, gap: float, whole: bool = True) -> Solution | None:
         prices, limits = np.array(self.prices), np.array(self.limits, float)
         objective = prices.copy()
         if budget is None:
@@ -86,7 +92,7 @@ class _Formulation:
         matrix = coo_array((weight, (row, column)), shape=(len(self.rows), len(prices))).tocsr()
         result = milp(
             objective,
-            integrality=np.arange(len(prices)) < self.binaries,
+            integrality=np.arange(len(prices)) < self.binaries * whole,
             bounds=Bounds(np.arange(len(prices)) == self.rest, limits),
             constraints=LinearConstraint(matrix, ub=[bound for _, bound in self.rows]),
             options={"mip_rel_gap": gap},
@@ -98,7 +104,9 @@ class _Formulation:
             name: "keep" if chosen[self.keep[name]] else "park" if chosen[self.park[name]] else "recompute"
             for name in self.problem.items
         }
-        return Solution(choices, prices @ result.x / self.second, round(result.x[self.peak] / self.byte))
+        seconds = prices[self.binaries :] @ result.x[self.binaries :] / self.second
+        parked = sum(item.nbytes * result.x[self.park[name]] for name, item in self.problem.items.items())
+        return Solution(choices, float(seconds), round(result.x[self.peak] / self.byte), round(parked))
 
     def _variable(self, price: float = 0.0, limit: float = np.inf) -> int:
         self.prices.append(price)

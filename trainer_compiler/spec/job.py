@@ -115,7 +115,7 @@ def _budget(asked: str | int | None, card: HardwareSpec, ranks: int) -> int:
     budget = parse_size(asked, "--memory-budget")
     if budget > card.memory_bytes:
         raise UserError(
-            f"--memory-budget {asked} is more than the {format_size(card.memory_bytes)} that {card.name} has. "
-            "Lower it, or leave it out to use the whole card."
+            f"--memory-budget {asked} is more than the {format_size(card.memory_bytes)} that {card.name} "
+            "has. Lower it, or leave it out to use the whole card."
         )
     return budget

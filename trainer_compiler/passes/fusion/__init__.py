@@ -3,9 +3,21 @@
 from trainer_compiler.passes.fusion.chains import chains, chains_with_recomputed_inputs
 from trainer_compiler.passes.fusion.patterns import addend, gated_norm, loss_with_gradient, norm_with_rope
 from trainer_compiler.passes.fusion.rewrite import Fusion, Price, fuse
+from trainer_compiler.passes.fusion.swiglu import (
+    swiglu_into_input_gradient,
+    swiglu_into_product,
+    without_unread_gate_up,
+)
 
-__all__ = ["AFTER_AUTODIFF", "BEFORE_AUTODIFF", "Fusion", "Price", "fuse"]
+__all__ = ["AFTER_AUTODIFF", "BEFORE_AUTODIFF", "Fusion", "Price", "fuse", "without_unread_gate_up"]
 
 # These give operators with gradient rules of their own, so one match fuses both directions.
 BEFORE_AUTODIFF = (gated_norm, norm_with_rope)
-AFTER_AUTODIFF = (addend, loss_with_gradient, chains_with_recomputed_inputs, chains)
+AFTER_AUTODIFF = (
+    addend,
+    loss_with_gradient,
+    chains_with_recomputed_inputs,
+    chains,
+    swiglu_into_input_gradient,
+    swiglu_into_product,
+)

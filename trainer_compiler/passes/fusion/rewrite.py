@@ -51,7 +51,7 @@ def fuse(graph: Graph, patterns: Sequence[Pattern], price: Price) -> tuple[Graph
             fusions.append(Fusion(rewrite.name, rewrite.at.scope, rewrite.at.phase, saved, before - after))
         if replaced:
             nodes = [new for node in graph.nodes for new in replaced.get(node, (node,))]
-            graph = Graph(graph.inputs, _in_dependency_order(nodes), graph.outputs)
+            graph = Graph(graph.inputs, _in_dependency_order(nodes), graph.outputs).pruned()
     return graph, fusions
 
 

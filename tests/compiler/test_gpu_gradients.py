@@ -1,0 +1,80 @@
+"""Whole bf16 steps on a GPU. Each tensor may be twice as far from fp32 as transformers' own bf16 is."""
+
+import copy
+
+import numpy as np
+import pytest
+
+from tests.support import oracle
+from tests.support.compare import relative_error
+from tests.support.models import build_package, random_model
+from tests.support.updates import random_row, run_updates
+from trainer_compiler.spec import load_model
+from trainer_runtime import program_file
+
+pytestmark = pytest.mark.gpu
+
+SMALL_LLAMA = {
+    "hidden_size": 576,
+    "intermediate_size": 1536,
+    "num_attention_heads": 9,
+    "num_key_value_heads": 3,
+}
+
+
+def sizes_of(name, layers):
+    config = load_model(name).first_layers(layers).to_config()
+    return {key: value for key, value in config.items() if key not in ("model_type", "architectures")}
+
+
+def check_gradients(folder, model, lengths, **flags):
+    model.bfloat16().save_pretrained(folder / "model")
+    seq_len, vocab_size = sum(lengths) + 11, model.config.vocab_size
+    row = random_row(np.random.default_rng(0), seq_len, lengths, vocab_size)
+    row.tokens[0] = vocab_size - 1
+    package = build_package(folder / "model", folder / "package", "auto", seq_len=seq_len, **flags)
+    program = program_file.load(package)
+    ours = run_updates(program, folder / "model", [[row]], package, read_weights=False)
+
+    theirs = {}
+    model.gradient_checkpointing_enable()
+    for precision in ("bfloat16", "float"):
+        # The RoPE frequencies stay fp32, as they do when transformers loads a model in bf16.
+        rotary = type(model.model.rotary_emb)(model.config).cuda()
+        twin = getattr(copy.deepcopy(model).cuda(), precision)().train()
+        twin.model.rotary_emb = rotary
+        theirs[precision] = oracle.backward(twin, [row]), oracle.gradients(twin)
+    (rounded_loss, rounded), (exact_loss, exact) = theirs.values()
+
+    ratios = {
+        name: relative_error(ours.gradients[name], gradient) / relative_error(rounded[name], gradient)
+        for name, gradient in exact.items()
+    }
+    worst = max(ratios, key=ratios.get)
+    print(
+        f"loss {ours.outcomes[0][0]:.6f}, transformers {rounded_loss:.6f} in bf16, {exact_loss:.6f} in fp32"
+    )
+    print(
+        f"error against bf16's: median {np.median([*ratios.values()]):.2f}, worst {ratios[worst]:.2f} ({worst})"
+    )
+    # A mean's rounding errors can cancel by luck, so the loss is allowed bf16's precision over its targets.
+    floor = exact_loss * 2**-8 / row.num_targets**0.5
+    assert abs(ours.outcomes[0][0] - exact_loss) <= 2 * max(abs(rounded_loss - exact_loss), floor)
+    assert ratios[worst] <= 2
+
+
+@pytest.mark.parametrize("flags", [{}, {"kernels": "portable"}, {"fusion": False}], ids=str)
+def test_small_hybrid(tmp_path, flags):
+    model = random_model("qwen3_5", **sizes_of("small-hybrid", 4))
+    check_gradients(tmp_path, model, [1, 2, 3, 4, 63, 64, 65, 130, 700], **flags)
+
+
+def test_tied_llama_with_an_odd_vocabulary(tmp_path):
+    model = random_model("llama", **SMALL_LLAMA, vocab_size=1001, tie_word_embeddings=True)
+    check_gradients(tmp_path, model, [1, 130, 65, 4500])
+
+
+@pytest.mark.slow
+def test_four_layers_of_the_27b(tmp_path):
+    model = random_model("qwen3_5", device="cuda", **sizes_of("qwen3.8-27b", 4))
+    check_gradients(tmp_path, model, [6000, 65, 3000], host_memory="2GB")
