@@ -91,8 +91,7 @@ def train(package: Package, run: Run, model: str | None, hosting: Hosting, dry_r
 
     newest = resuming.preview(run.output, recipe) if run.options.resume else None
     forecast = Forecast(run, program, weights, Progress(**newest.progress) if newest else None)
-    if speaks():
-        click.echo(forecast.describe(), err=not dry_run)
+    (click.echo if dry_run and speaks() else console.say)(forecast.describe())
     for warning in forecast.warnings():
         console.warn(warning)
     forecast.check_disk()

@@ -15,6 +15,7 @@ import click
 from trainer_runtime.errors import UserError
 
 _MAX_BYTES = 1 << 20
+_MAX_DEPTH = 16
 _AT_BUILD = "It is chosen when the trainer is built"
 _PACKED = "Documents are packed into rows: set --seq-len at the build, or gradient_accumulation_steps"
 # Settings of transformers, TRL and Axolotl, and what takes their place here.
@@ -145,8 +146,13 @@ def _read_yaml(text: str) -> list[tuple[str, Any]]:
         return yaml.SafeLoader("").construct_document(node)
 
     try:
-        if any(isinstance(event, yaml.AliasEvent) for event in yaml.parse(text, yaml.SafeLoader)):
-            raise ValueError("it uses an alias (*name), where the value must be written out")
+        depth = 0
+        for event in yaml.parse(text, yaml.SafeLoader):  # either of these can make a small file take hours
+            depth += isinstance(event, yaml.CollectionStartEvent) - isinstance(event, yaml.CollectionEndEvent)
+            if depth > _MAX_DEPTH:
+                raise ValueError(f"it is nested more than {_MAX_DEPTH} deep")
+            if isinstance(event, yaml.AliasEvent):
+                raise ValueError("it uses an alias (*name), where the value must be written out")
         root = yaml.compose(text, yaml.SafeLoader)
         if root is not None and not isinstance(root, yaml.MappingNode):
             raise ValueError("it must have a `name: value` on each line")

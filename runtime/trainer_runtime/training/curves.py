@@ -46,7 +46,7 @@ class Chart:
     skipped: list[int]
 
 
-def write_curves(output: OutputFolder, model_name: str) -> None:
+def write_curves(output: OutputFolder, model_name: str, finished: bool) -> None:
     import jinja2
 
     records = list(read_records(output.metrics))
@@ -79,7 +79,7 @@ def write_curves(output: OutputFolder, model_name: str) -> None:
     page = environment.from_string(_TEMPLATE.read_text(encoding="utf-8")).render(
         run=output.path.absolute().name,
         model=model_name,
-        finished=output.final.exists(),
+        finished=finished,
         figures={name: text for name, text in figures.items() if text},
         charts=[chart for chart in charts if chart],
         recipe=output.read_description().get("recipe", {}),

@@ -45,10 +45,10 @@ class Forecast:
         lines = {
             "Data": run.data.describe(),
             "Held out": run.eval_data.describe() if run.eval_data else None,
-            "Updates": f"{schedule.total_steps:,}{resumed}; {self._course.rows_per_update:,} rows each "
+            "Updates": f"{schedule.total_steps:,}{resumed}; rows in each: {self._course.rows_per_update:,} "
             f"(ranks {job.ranks} x accumulation {run.accumulation})",
             "Schedule": f"{schedule.kind}, peak {schedule.peak:g}, warm-up {schedule.warmup_steps:,}",
-            "Time": f"{duration(self._seconds())} predicted on {job.ranks}x{job.card}, "
+            "Time": f"{duration(self._seconds())} predicted on {job.ranks} x {job.card}, "
             "without loading and saving",
             "Disk": f"{size(self._peak_bytes())} needed, {size(self._free_bytes)} free; "
             f"{files} {size(self._checkpoint_bytes)}, the final model {size(self._final_bytes)}",
@@ -117,15 +117,16 @@ class Forecast:
         return max(self._least_bytes(), peak - self._kept * self._checkpoint_bytes)
 
     def _advise_on_few_updates(self) -> str:
-        options, index = self._run.options, self._run.data.corpus.index
-        tokens = self._run.data.counts.tokens * (options.num_train_epochs if options.max_steps < 0 else 1)
-        fitting = min(tokens / (FEW_UPDATES * self._course.rows_per_update), self._job.seq_len)
-        seq_len = max(_SHORTEST_SUGGESTED_ROW, 2 ** int(math.log2(max(fitting, 1))))
-        if options.max_steps >= 0:
-            return f"Raise --max-steps for more; an epoch has {FEW_UPDATES} or more with --seq-len {seq_len}."
-        too_long = int((index["length"] > seq_len).sum())
-        cost = f" ({too_long:,} of the documents are longer)" if too_long else ""
-        return f"For more, build with --seq-len {seq_len}{cost}, raise --num-train-epochs, or add data."
+        options, data = self._run.options, self._run.data
+        tokens = data.counts.tokens * (options.num_train_epochs if options.max_steps < 0 else 1)
+        fitting = max(tokens / (FEW_UPDATES * self._course.rows_per_update), _SHORTEST_SUGGESTED_ROW)
+        seq_len = 2 ** int(math.log2(fitting))
+        longer = "--num-train-epochs" if options.max_steps < 0 else "--max-steps"
+        if seq_len >= self._job.seq_len:
+            return f"For more, raise {longer}; a shorter --seq-len than {self._job.seq_len} would not help."
+        too_long = int((data.corpus.index["length"] > seq_len).sum())
+        cost = f" (which splits or drops {too_long:,} of the documents)" if too_long else ""
+        return f"For more, raise {longer}, or build with --seq-len {seq_len}{cost}."
 
 
 def _free_bytes(folder: Path) -> int:

@@ -16,15 +16,21 @@ class Journal:
         self._output, self._model_name, self._console = run.output, model_name, console
         self._reporters = Reporters(run.options.report_to, run.output, start.step, console)
         self.metrics = MetricsFile(run.output.metrics, start, console)
+        self._drawn = False
 
     def add(self, record: Record) -> None:
         self.metrics.report(record)
         self._reporters.report(record)
 
     def close(self) -> None:
+        if not self._drawn:
+            self.draw_curves(finished=False)
         self.metrics.close()
         self._reporters.close()
+
+    def draw_curves(self, finished: bool) -> None:
+        self._drawn = True
         try:
-            write_curves(self._output, self._model_name)
+            write_curves(self._output, self._model_name, finished)
         except OSError as error:
             self._console.warn(f"Cannot write {self._output.curves}. {describe_os_error(error)}")

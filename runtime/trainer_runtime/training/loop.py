@@ -169,6 +169,8 @@ class Loop:
         if self._progress.non_finite_streak and not self._progress.applied:
             raise self._diverged("every update was")
         self._sync_metrics()
+        if self._journal:  # nothing is left to do once final/ exists
+            self._journal.draw_curves(finished=True)
         self._saver.export(self._progress)
         return Ending()
 

@@ -1,0 +1,48 @@
+import os
+import signal
+
+import pytest
+
+from tests.support.models import build_package
+from tests.support.runs import Trainer, assert_same_run, checkpoint_steps, files, write_rows
+
+SEQ_LEN = 512
+
+
+def finish(process):
+    said = process.communicate()[1]
+    assert process.returncode == 0, said
+    return said
+
+
+@pytest.mark.gpu
+def test_a_run_on_a_gpu_is_stopped_killed_and_resumed_to_the_same_bits(tmp_path):
+    built = Trainer(build_package("tiny-hybrid", tmp_path / "trainer", "auto", seq_len=SEQ_LEN))
+    job = {
+        "from_scratch": True,
+        "data": write_rows(tmp_path / "rows.jsonl", 37, seq_len=SEQ_LEN),
+        "resume": True,
+    }
+    job |= {
+        "learning_rate": 1e-3,
+        "max_steps": 600,
+        "save_steps": 50,
+        "eval_fraction": 0.1,
+        "eval_steps": 100,
+    }
+    output, unbroken = (
+        tmp_path / "broken",
+        built.start("train", **job, output_dir=tmp_path / "unbroken", logging_steps=600),
+    )
+    for number in (signal.SIGTERM, signal.SIGKILL):
+        with built.start("train", **job, output_dir=output) as process:
+            next(line for line in process.stderr if line.startswith("Saved"))
+            os.killpg(process.pid, number)
+            process.communicate()
+        assert process.returncode in (128 + signal.SIGTERM, -signal.SIGKILL)
+        assert 0 < checkpoint_steps(output)[-1] < 600
+    assert "Resuming from" in finish(built.start("train", **job, output_dir=output))
+    finish(unbroken)
+    assert_same_run(output, tmp_path / "unbroken")
+    built.run("export", output / "checkpoint-600", "-o", tmp_path / "exported", references=None).succeeded()
+    assert files(tmp_path / "exported") == files(output / "final")
