@@ -3,7 +3,15 @@ import pytest
 
 from tests.support.backends import GPU
 from tests.support.compare import assert_close
-from tests.support.operators import bf16, check_gradient, check_operator, normal, run_operator
+from tests.support.operators import (
+    bf16,
+    check_gradient,
+    check_operator,
+    normal,
+    on_both_backends,
+    on_the_gpu,
+    run_operator,
+)
 from trainer_compiler.ops.matmul import Matmul
 from trainer_compiler.ops.swiglu_matmul import SwigluGradMatmul, SwigluMatmul
 
@@ -41,6 +49,25 @@ def test_hopper_product(backend, sizes, add, direction):
     if not operator.widen:
         (exact,) = operator.reference([array.astype("f8") for array in inputs])
         assert np.mean(out == bf16(exact)) > 0.98, "the sum and the addend must be rounded together, once"
+
+
+@on_both_backends
+@pytest.mark.parametrize(
+    ("sizes", "add"), [((136, 264, 264), True), ((2061, 131, 5), False), ((7, 3, 197), True)]
+)
+@pytest.mark.parametrize("direction", DIRECTIONS)
+def test_portable_product_at_any_size_and_alignment(backend, sizes, add, direction):
+    operator = DIRECTIONS[direction]
+    check_operator(
+        operator, operands(operator, *sizes, add), backend, tier="portable", padded=sizes[0] % 8 == 0
+    )
+
+
+@on_the_gpu
+@pytest.mark.parametrize("direction", DIRECTIONS)
+def test_library_product(backend, direction):
+    operator = DIRECTIONS[direction]
+    check_operator(operator, operands(operator, 520, 264, 328, add=True), backend, tier="library")
 
 
 @pytest.mark.parametrize(("backend", "sizes"), SIZES)

@@ -36,9 +36,10 @@ template <int Threads, class Tile>
 TC_DEVICE void store_tile(Matrix<typename Tile::Element> destination, Tile& tile, int valid_rows = Tile::rows,
                           int thread = threadIdx.x) {
   for_each_chunk<Threads, Tile>(thread, [&](int row, int column) {
-    if (row >= valid_rows) return;
-    *reinterpret_cast<uint4*>(destination.row(row) + column) =
-        *reinterpret_cast<const uint4*>(tile.pointer(row, column));
+    // Read even if unwanted: without a branch around each, the reads are all in flight together.
+    Words<4> chunk;
+    chunk.load(tile.pointer(row, column));
+    if (row < valid_rows) chunk.store(destination.row(row) + column);
   });
 }
 
