@@ -7,25 +7,25 @@ import numpy as np
 import pytest
 
 from tests.support.compare import assert_close
-from tests.support.delta_rule import RAGGED, RESULTS, random_inputs, recurrence, with_document_changed
+from tests.support.delta_rule import (
+    RAGGED,
+    RESULTS,
+    random_inputs,
+    recurrence,
+    run_kernels,
+    with_document_changed,
+)
 from tests.support.far_apart import run_far_apart
 from tests.support.lowering import HOPPER, candidates
 from tests.support.operators import compare_output, documents, on_both_backends, run_operator
 from trainer_compiler.ir import Type
-from trainer_compiler.ops.delta_rule import DeltaRule, DeltaRuleBackward
+from trainer_compiler.ops.delta_rule import DeltaRuleBackward
 
 # Each result is some four roundings to bf16 away from the inputs, at 1.7e-3 each.
 TOLERANCE = 6e-3
 A100_SHARED_BYTES = 163 << 10
 
 on_each_tier = pytest.mark.parametrize("tier", ["portable", "sm90"])
-
-
-def run(inputs, backend, tier, sizes=(128, 128), runner=run_operator):
-    arrays = list(inputs.values())
-    forward = runner(DeltaRule(*sizes), arrays[:6], backend, tier)
-    backward = runner(DeltaRuleBackward(*sizes), arrays, backend, tier)
-    return dict(zip(RESULTS, (*forward, *backward), strict=True))
 
 
 def varied(workspace_limit=2**31, **card):
@@ -44,7 +44,7 @@ def varied(workspace_limit=2**31, **card):
 def check(inputs, backend, tier, sizes=(128, 128), negligible=()):
     """`negligible` results are exactly, or in fp32 as good as, zero."""
     expected = recurrence(**inputs, key_dim=sizes[0])
-    for name, actual in run(inputs, backend, tier, sizes).items():
+    for name, actual in run_kernels(inputs, backend, tier, sizes).items():
         if name in negligible:
             assert np.abs(expected[name]).max() < 1e-38
             assert np.abs(actual.astype(np.float64)).max() < 1e-17, name
@@ -133,7 +133,7 @@ def test_one_token_over_and_over(backend, tier, tokens):
     # dv is then a difference of sums over a chunk's 64 tokens, whose rounding is √64 times one token's.
     # dk and dbeta are made from it, and dg from its sum over the rest of the chunk: 32 tokens on average.
     growth = {"out": 1, "dq": 1, "dv": 8, "dk": 8, "dbeta": 8, "dg": 8 * 32**0.5}
-    for name, actual in run(inputs, backend, tier).items():
+    for name, actual in run_kernels(inputs, backend, tier).items():
         assert_close(actual, expected[name], growth[name] * TOLERANCE, name)
 
 
@@ -143,7 +143,7 @@ def test_one_token_over_and_over(backend, tier, tokens):
 def test_a_document_leaves_the_others_bits_alone(backend, tier, changed):
     inputs = random_inputs(documents(*RAGGED))
     other_inputs, others = with_document_changed(inputs, changed)
-    before, after = run(inputs, backend, tier), run(other_inputs, backend, tier)
+    before, after = run_kernels(inputs, backend, tier), run_kernels(other_inputs, backend, tier)
     for name in RESULTS:
         assert np.array_equal(before[name][others], after[name][others]), name
         assert not np.array_equal(before[name], after[name]), name
@@ -152,7 +152,7 @@ def test_a_document_leaves_the_others_bits_alone(backend, tier, changed):
 @on_both_backends
 @on_each_tier
 def test_the_bits_depend_on_neither_the_run_nor_the_memory(backend, tier):
-    again = partial(run, random_inputs(documents(200, 70), 2, 6), backend, tier)
+    again = partial(run_kernels, random_inputs(documents(200, 70), 2, 6), backend, tier)
     first = again()
     assert_same_bits(first, again())
     assert_same_bits(first, again(runner=varied(workspace_limit=0, shared_bytes=A100_SHARED_BYTES)))
@@ -161,7 +161,7 @@ def test_the_bits_depend_on_neither_the_run_nor_the_memory(backend, tier):
 @on_both_backends
 @on_each_tier
 def test_offsets_past_32_bits(backend, tier):
-    again = partial(run, random_inputs(documents(100, 30)), backend, tier)
+    again = partial(run_kernels, random_inputs(documents(100, 30)), backend, tier)
     assert_same_bits(again(), again(runner=run_far_apart))
 
 
@@ -171,7 +171,7 @@ def test_offsets_past_32_bits(backend, tier):
 def test_a_nan_gate_is_not_hidden(backend, tier, gate):
     inputs = random_inputs(documents(70))
     inputs[gate][3, 0] = np.nan
-    results = run(inputs, backend, tier)
+    results = run_kernels(inputs, backend, tier)
     assert np.isnan(results["out"][3, 0])
     assert np.isnan(results["dq"][3, 0])
 

@@ -2,7 +2,8 @@
 
 import numpy as np
 
-from tests.support.operators import normal
+from tests.support.operators import normal, run_operator
+from trainer_compiler.ops.delta_rule import DeltaRule, DeltaRuleBackward
 
 RESULTS = ("out", "dq", "dk", "dv", "dbeta", "dg")
 RAGGED = (1, 2, 3, 4, 63, 64, 65, 130)
@@ -33,6 +34,14 @@ def with_document_changed(inputs, index):
     for name in inputs.keys() - {"documents", "weight"}:
         changed[name][~others] = np.roll(inputs[name], 1, axis=0)[~others]
     return changed, others
+
+
+def run_kernels(inputs, backend, tier, sizes=(128, 128), runner=run_operator):
+    """The output and the gradients, by the names in RESULTS."""
+    arrays = list(inputs.values())
+    forward = runner(DeltaRule(*sizes), arrays[:6], backend, tier)
+    backward = runner(DeltaRuleBackward(*sizes), arrays, backend, tier)
+    return dict(zip(RESULTS, (*forward, *backward), strict=True))
 
 
 def recurrence(q, k, v, beta, g, documents, dout, key_dim=128):

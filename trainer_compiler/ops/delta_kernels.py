@@ -153,7 +153,7 @@ class _DeltaKernels(Implementation[Rule]):
 
     def prepare(self, inputs: Tensors, workspace: Tensors, lowest_beta: float) -> Call:
         (q, k, _, beta, g, documents), (gates, inverses, scores) = inputs[:6], workspace[:3]
-        shared_bytes = (51 + ceil_div(self.group, 2)) * KIB
+        shared_bytes = (51 + 2 * ceil_div(self.group, 4)) * KIB
         kernel = Kernel(
             "common/delta_prepare.cuh",
             "delta::prepare",

@@ -60,8 +60,8 @@ TC_DEVICE int warp_row() { return threadIdx.x / kWarpSize % 4 * 16; }
 // Where the document of the chunk's token `index` starts, counted from the chunk's start: negative if it
 // continues from the chunk before. Each token past the end of the row is a document of its own.
 TC_DEVICE int document_start(Matrix<const int32_t> documents, int chunk, int index, int tokens) {
-  const int first = chunk * kChunk;
-  return first + index < tokens ? documents.row(0)[first + index] - first : index;
+  const int first = chunk * kChunk, start = documents.row(0)[min(first + index, tokens - 1)];
+  return first + index < tokens ? start - first : index;
 }
 
 // Running sums along a chunk that restart with each document, so that no document's rounding reaches
