@@ -16,8 +16,8 @@ from trainer_compiler.ir.verifier import verify
 from trainer_compiler.plan.checker import check_program
 from trainer_compiler.plan.planner import Plan, Planner
 from trainer_compiler.plan.refusal import refuse
-from trainer_compiler.report import report_files
 from trainer_compiler.report.figures import figures
+from trainer_compiler.report.forms import report_files
 from trainer_compiler.spec import JobSpec
 from trainer_runtime.program import Program
 
@@ -53,8 +53,8 @@ def build(
         find_nvcc()  # before the seconds of planning, not after
     compiled = compile_job(job)
     cubins = compile_sources(compiled.sources, job.hardware.architecture) if needs_nvcc else []
-    report = figures(compiled.plan)
-    files = source_files(compiled.sources) | report_files(compiled.plan, compiled.program, cubins)
+    report = figures(compiled.plan, compiled.program, compiled.sources, cubins)
+    files = source_files(compiled.sources) | report_files(report)
     if dump_graphs:
         for index, (name, graph) in enumerate(compiled.plan.graphs.items()):
             files[f"graphs/{index}-{name}.txt"] = format_graph(graph).encode()

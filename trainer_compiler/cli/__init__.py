@@ -9,16 +9,15 @@ from typing import Any, NoReturn
 import click
 
 from trainer_compiler.cli.build_options import build_options, job_from_flags
+from trainer_compiler.cli.report import report
 from trainer_compiler.cli.train import train
+from trainer_compiler.report.forms import read_report
 from trainer_compiler.spec import bundled_hardware, bundled_models, load_model
 from trainer_compiler.spec.job import format_size
 from trainer_runtime import __version__
 from trainer_runtime.cli import CONTEXT_SETTINGS, Folder
 from trainer_runtime.command import run_command
 from trainer_runtime.data.command import data_command
-from trainer_runtime.errors import UserError
-
-REPORT_FILES = {"text": "report.txt", "json": "report.json", "html": "report.html"}
 
 
 @click.group(context_settings=CONTEXT_SETTINGS)
@@ -50,19 +49,8 @@ def build(model: str, output_dir: Path | None, plan_only: bool, dump_graphs: boo
     job = job_from_flags(model, flags)
     folder = output_dir or Path("generated", job.slug)
     pipeline.build(job, folder, plan_only=plan_only, dump_graphs=dump_graphs)
-    click.echo((folder / REPORT_FILES["text"]).read_text(encoding="utf-8"), nl=False)
+    click.echo(read_report(folder, "text"), nl=False)
     click.echo(f"Wrote {'the plan' if plan_only else 'the package'} to {folder}", err=True)
-
-
-@compiler.command()
-@click.argument("folder", metavar="DIR", type=Folder())
-@click.option("--format", "form", type=click.Choice(list(REPORT_FILES)), default="text", show_default=True)
-def report(folder: Path, form: str) -> None:
-    """Print the report of a build."""
-    path = folder / REPORT_FILES[form]
-    if not path.is_file():
-        raise UserError(f"{folder} has no {path.name}. Name a folder that `trainer-compiler build` wrote.")
-    click.echo(path.read_text(encoding="utf-8"), nl=False)
 
 
 @compiler.command("list")
@@ -77,6 +65,7 @@ def list_specs() -> None:
         click.echo(f"  {card.name:<14} {card.architecture:<8} {format_size(card.memory_bytes)}")
 
 
+compiler.add_command(report)
 compiler.add_command(train)
 compiler.add_command(data_command, "data")
 

@@ -1,15 +1,12 @@
-"""What a build decided and predicts, as text, JSON and HTML."""
+"""What a build decided and predicts.
 
-import json
-from collections.abc import Sequence
+`figures` reads a plan into the contents of report.json. Every other form is made from those contents alone,
+so that a package can be reported on without its specs or its plan.
+"""
+
 from typing import Any
 
-from trainer_compiler.plan.planner import Plan
-from trainer_compiler.report.figures import figures
-from trainer_runtime.program import Program
+FORMAT_VERSION = 1
 
-
-def report_files(plan: Plan, program: Program, cubins: Sequence[Any]) -> dict[str, bytes]:
-    report = figures(plan)
-    text = "".join(f"{key}: {f'{value:,}' if isinstance(value, int) else value}\n" for key, value in report.items())
-    return {"report.json": json.dumps(report, indent=1).encode(), "report.txt": text.encode()}
+Report = dict[str, Any]
+Row = dict[str, Any]

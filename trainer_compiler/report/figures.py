@@ -3,23 +3,76 @@
 from __future__ import annotations
 
 import math
-from typing import Any
+from collections.abc import Sequence
 
 from trainer_compiler.plan.planner import Plan
+from trainer_compiler.report import FORMAT_VERSION, Report, Row
+from trainer_compiler.report.kernels import Cubin, Source, kernel_rows, operator_rows, rate_rows
+from trainer_compiler.report.memory import buffer_rows, memory_at_peak, saved_rows
+from trainer_compiler.report.step import fusion_rows, spans_of, step_parts, step_seconds, timeline_rows
+from trainer_compiler.report.tradeoffs import tradeoffs
+from trainer_runtime.program import Program
+
+# Results that others have published, by parameters, cards, tokens in a row and micro-steps in an update.
+PUBLISHED = {
+    (26_895_998_464, "8xB200", 32_768, 1): {
+        "tokens_per_second": 25_004,
+        "peak_bytes": 76_920_000_000,
+        "source": "INT21's SwarmOS trainer",
+    }
+}
 
 
-def figures(plan: Plan) -> dict[str, Any]:
-    job, seconds, steps = plan.job, plan.predicted_seconds, plan.job.accumulation_steps
-    step = steps * seconds["micro_step"] + seconds["update"]
+def figures(plan: Plan, program: Program, sources: Sequence[Source], cubins: Sequence[Cubin]) -> Report:
+    """`cubins` is empty for a build that did not run nvcc."""
+    job, seconds, steps = plan.job, step_seconds(plan), plan.job.accumulation_steps
+    parameters = sum(math.prod(parameter.value.shape) for parameter in plan.draft.model.parameters)
     executed = sum(node.operator.flops(node.input_types) for node in plan.training.graph.nodes)
+    spans = spans_of(plan, program)
     return {
-        "model": job.model.name,
-        "gpus": job.gpus,
-        "parameters": sum(math.prod(p.value.shape) for p in plan.draft.model.parameters),
+        "parameters": parameters,
         "peak_bytes": plan.peak_bytes,
         "host_bytes": plan.memory.arena_bytes["host"],
         "model_flops": steps * plan.model_flops,
         "recomputed_flops": steps * (executed - plan.model_flops),
-        "predicted_step_seconds": step,
-        "predicted_tokens_per_second": steps * job.ranks * job.seq_len / step,
+        "predicted_step_seconds": seconds,
+        "predicted_tokens_per_second": steps * job.ranks * job.seq_len / seconds,
+        "format_version": FORMAT_VERSION,
+        "predicted_mfu": steps * plan.model_flops / seconds / job.hardware.peak_flops,
+        "model": job.model.name,
+        "gpus": job.gpus,
+        "job": _job(plan),
+        "published": PUBLISHED.get((parameters, job.gpus, job.seq_len, steps)),
+        "step_parts": step_parts(plan, spans),
+        "memory_at_peak": memory_at_peak(plan),
+        **tradeoffs(plan),
+        "rates": rate_rows(plan, spans),
+        "fusions": fusion_rows(plan),
+        "operators": operator_rows(plan, spans),
+        "kernels": kernel_rows(spans, sources, cubins),
+        "saved_values": saved_rows(plan),
+        "timeline": timeline_rows(spans),
+        "buffers": buffer_rows(plan),
+    }
+
+
+def _job(plan: Plan) -> Row:
+    job, shape = plan.job, plan.draft.shape
+    return {
+        "architecture": job.hardware.architecture,
+        "ranks": job.ranks,
+        "layers": len(job.model.layer_types),
+        "source_layers": job.source_layers,
+        "seq_len": job.seq_len,
+        "precision": job.precision,
+        "accumulation_steps": job.accumulation_steps,
+        "memory_budget": job.memory_budget,
+        "card_bytes": job.hardware.memory_bytes,
+        "reserve_bytes": job.hardware.reserve_bytes,
+        "host_memory": job.host_memory,
+        "kernels": job.kernels,
+        "fusion": job.fusion,
+        "head_tile": shape.head_tile,
+        "mlp_tile": shape.mlp_tile,
+        "prefetch_depth": shape.prefetch_depth,
     }

@@ -1,0 +1,132 @@
+"""Which kernels run each operator, why those, and what their predicted times rest on."""
+
+from __future__ import annotations
+
+from collections import Counter, defaultdict
+from collections.abc import Sequence
+from typing import Protocol
+
+from trainer_compiler.ir import Node
+from trainer_compiler.ops.implementation import CANDIDATES, Kernel
+from trainer_compiler.plan.cost import CostModel, timing_key
+from trainer_compiler.plan.planner import Plan
+from trainer_compiler.report import Row
+from trainer_compiler.report.step import Span, family_of
+from trainer_runtime.program import Compute, Launch
+
+BASIC_TIER = "portable"
+RATE_UNITS = {"matmul": "FLOP/s", "launches": "kernels/s"}  # the others are in bytes
+
+
+class Source(Protocol):
+    @property
+    def name(self) -> str: ...
+    @property
+    def kernel(self) -> Kernel: ...
+
+
+class Cubin(Protocol):
+    @property
+    def source(self) -> Source: ...
+    @property
+    def registers(self) -> int: ...
+    @property
+    def static_shared_bytes(self) -> int: ...
+    @property
+    def spill_bytes(self) -> int: ...
+
+
+def operator_rows(plan: Plan, spans: Sequence[Span]) -> list[Row]:
+    """A row for each operator and tier, with its totals over a step, longest first."""
+    groups: dict[tuple[str, str], list[Span]] = defaultdict(list)
+    for span in spans:
+        groups[span.node.operator.name, span.tier].append(span)
+    cost, rows = plan.draft.cost, list[Row]()
+    for (name, tier), group in groups.items():
+        distinct = {(span.node.operator, span.node.input_types): span.node for span in group}.values()
+        rows.append(
+            {
+                "operator": name,
+                "family": family_of(name),
+                "tier": tier,
+                "is_kernel": isinstance(group[0].work, Compute),
+                "count": sum(span.repeats for span in group),
+                "seconds": sum(span.repeats * span.seconds for span in group),
+                "flops": sum(span.repeats * span.flops for span in group),
+                "tuned": all(_is_tuned(cost, node) for node in distinct),
+                "passed_over": {t: why for node in distinct for t, why in _passed_over(cost, node).items()},
+            }
+        )
+    return sorted(rows, key=lambda row: -row["seconds"])
+
+
+def kernel_rows(spans: Sequence[Span], sources: Sequence[Source], cubins: Sequence[Cubin]) -> list[Row]:
+    """A kernel with no launches in a step serves evaluation, or the exchange among ranks on one card."""
+    launches: Counter[str] = Counter()
+    first_use: dict[str, Span] = {}
+    for span in spans:
+        for call in span.work.calls if isinstance(span.work, Compute) else ():
+            if isinstance(call, Launch):
+                launches[call.kernel] += span.repeats
+                first_use.setdefault(call.kernel, span)
+    compiled = {cubin.source.name: cubin for cubin in cubins}
+    rows = []
+    for source in sources:
+        cubin, use = compiled.get(source.name), first_use.get(source.name)
+        rows.append(
+            {
+                "name": source.name,
+                "operator": use.node.operator.name if use else None,
+                "tier": use.tier if use else source.kernel.header.partition("/")[0],
+                "launches": launches[source.name],
+                "threads": source.kernel.threads,
+                "registers": cubin.registers if cubin else None,
+                "shared_bytes": source.kernel.shared_bytes + (cubin.static_shared_bytes if cubin else 0),
+                "spill_bytes": cubin.spill_bytes if cubin else None,
+                "source": f"kernels/{source.name}.cu",
+                "header": f"kernels/{source.kernel.header}",
+            }
+        )
+    return rows
+
+
+def rate_rows(plan: Plan, spans: Sequence[Span]) -> list[Row]:
+    """The hardware spec's rates that this job's prediction draws on."""
+    job, card = plan.job, plan.job.hardware
+    unused = {"network" if job.ranks <= card.gpus_per_node else "collective"}
+    if job.ranks == 1:
+        unused |= {"collective"}
+    if card.is_cpu and not job.host_memory:
+        unused |= {"host_link", "node_host"}
+    kernels = {f"{span.node.operator.name}.{span.tier}" for span in spans}
+    used = [(n, rate, RATE_UNITS.get(n, "B/s")) for n, rate in card.rates.items() if n not in unused]
+    used += [(name, rate, "FLOP/s") for name, rate in card.kernel_rates.items() if name in kernels]
+    return [{"name": n, "value": r.value, "unit": unit, "measured": r.measured} for n, r, unit in used]
+
+
+def _passed_over(cost: CostModel, node: Node) -> dict[str, str]:
+    """Why each tier above the basic one, if it has a candidate, does not run the node."""
+    chosen = cost.select(node).implementation
+    if chosen is None:
+        return {}
+    allowed = {type(candidate) for candidate in cost.candidates(node)}
+    reasons: dict[str, str] = {}
+    for kind in CANDIDATES[type(node.operator)]:
+        if kind.tier in (chosen.tier, BASIC_TIER):
+            continue
+        candidate = kind(node.operator, node.input_types, cost.target)
+        if obstacle := candidate.obstacle():
+            reasons.setdefault(kind.tier, obstacle)
+        elif kind not in allowed and not kind.proven:
+            reasons[kind.tier] = "it has never run on a GPU, so only --kernels emitted takes it"
+        elif kind not in allowed or cost.job.kernels in ("portable", "library"):
+            reasons[kind.tier] = f"the build has --kernels {cost.job.kernels}"
+        else:
+            how = "was timed" if timing_key(candidate) in cost.timings else "is predicted"
+            reasons[kind.tier] = f"it {how} to be no faster"
+    return reasons
+
+
+def _is_tuned(cost: CostModel, node: Node) -> bool:
+    implementation = cost.select(node).implementation
+    return implementation is not None and timing_key(implementation) in cost.timings

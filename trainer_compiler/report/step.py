@@ -1,0 +1,138 @@
+"""Where the time of a step goes."""
+
+from __future__ import annotations
+
+import math
+import re
+from collections import defaultdict
+from collections.abc import Sequence
+from dataclasses import dataclass
+
+from trainer_compiler.ir import Node, Value
+from trainer_compiler.plan.events import Work
+from trainer_compiler.plan.planner import Plan
+from trainer_compiler.plan.streams import stream_of
+from trainer_compiler.report import Row
+from trainer_runtime.program import Compute, Entry, Program
+
+ENTRIES: tuple[Entry, ...] = ("micro_step", "update")
+NANOSECONDS = 9  # decimal places
+
+
+@dataclass(frozen=True)
+class Span:
+    """A node, the instruction that it became, and when that is predicted to run."""
+
+    node: Node
+    work: Work
+    entry: Entry
+    index: int  # in the Program's entry point, which is how a profile names it
+    tier: str  # or, for work that is no kernel, its stream
+    start: float
+    seconds: float
+    repeats: int  # in a step
+
+    @property
+    def flops(self) -> int:
+        return self.node.operator.flops(self.node.input_types)
+
+    @property
+    def part(self) -> str:
+        """Which line of the step's breakdown this counts towards."""
+        if self.work.stream != "compute":
+            return "collectives" if self.work.stream == "collective" else "host transfers"
+        if self.node.phase in ("recompute", "update"):
+            return "recomputation" if self.node.phase == "recompute" else "optimizer"
+        if not self.flops:
+            return "memory-bound kernels"
+        family = family_of(self.node.operator.name)
+        return "matrix products" if "matmul" in family else family.replace("_", " ")
+
+
+def family_of(operator: str) -> str:
+    """The name that an operator and its gradient share."""
+    return re.sub(r"_(with_grad|grad|backward)$", "", operator)
+
+
+def step_seconds(plan: Plan) -> float:
+    seconds = plan.predicted_seconds
+    return plan.job.accumulation_steps * seconds["micro_step"] + seconds["update"]
+
+
+def spans_of(plan: Plan, program: Program) -> list[Span]:
+    """One micro-step, and then the update."""
+    timeline = plan.training.timeline
+    timed = zip(plan.training.graph.nodes, timeline.starts, timeline.ends, strict=True)
+    running = [(node, start, end) for node, start, end in timed if stream_of(node)]
+    instructions = [
+        (work, entry, index)
+        for entry in ENTRIES
+        for index, work in enumerate(program.entries[entry])
+        if isinstance(work, Work)
+    ]
+    repeats = {"micro_step": plan.job.accumulation_steps, "update": 1}
+    return [
+        Span(node, work, entry, index, _tier(plan, node, work), start, end - start, repeats[entry])
+        for (node, start, end), (work, entry, index) in zip(running, instructions, strict=True)
+    ]
+
+
+def step_parts(plan: Plan, spans: Sequence[Span]) -> list[Row]:
+    """The compute stream's time, longest part first. The parts add up to the step."""
+    parts: dict[str, float] = defaultdict(float)
+    for span in spans:
+        if span.entry == "micro_step" and span.work.stream == "compute":
+            parts[span.part] += span.repeats * span.seconds
+    exposed, steps = plan.training.timeline.exposed, plan.job.accumulation_steps
+    parts["optimizer"] = plan.predicted_seconds["update"]
+    parts["waiting for host transfers"] = steps * (exposed["to_host"] + exposed["to_device"])
+    parts["waiting for collectives"] = step_seconds(plan) - sum(parts.values())
+    rounded = {part: round(parts[part], NANOSECONDS) for part in sorted(parts, key=lambda p: -parts[p])}
+    return [{"part": part, "seconds": seconds} for part, seconds in rounded.items() if seconds > 0]
+
+
+def timeline_rows(spans: Sequence[Span]) -> list[Row]:
+    return [
+        {
+            "entry": span.entry,
+            "index": span.index,
+            "label": span.work.label,
+            "stream": span.work.stream,
+            "block": span.node.block,
+            "phase": span.node.phase,
+            "operator": span.node.operator.name,
+            "tier": span.tier,
+            "part": span.part,
+            "start": round(span.start, NANOSECONDS),
+            "seconds": round(span.seconds, NANOSECONDS),
+            "flops": span.flops,
+            "bytes": sum(value.type.nbytes for value in _moved(span)),
+        }
+        for span in spans
+    ]
+
+
+def fusion_rows(plan: Plan) -> list[Row]:
+    """By pattern and pass. The savings are those of one step, without any recomputation."""
+    steps, rows = plan.job.accumulation_steps, dict[tuple[str, str], Row]()
+    for fusion in plan.draft.lowered.fusions:
+        empty = {"name": fusion.name, "phase": fusion.phase, "count": 0, "bytes_saved": 0, "seconds_saved": 0}
+        row = rows.setdefault((fusion.name, fusion.phase), empty)
+        row["count"] += 1
+        row["bytes_saved"] += steps * fusion.bytes_saved
+        if math.isfinite(fusion.seconds_saved):  # it is not, where only the fused form has a kernel
+            row["seconds_saved"] += steps * fusion.seconds_saved
+    return sorted(rows.values(), key=lambda row: -row["seconds_saved"])
+
+
+def _tier(plan: Plan, node: Node, work: Work) -> str:
+    if not isinstance(work, Compute):
+        return work.stream
+    implementation = plan.draft.cost.select(node).implementation
+    return implementation.tier if implementation else "cpu"
+
+
+def _moved(span: Span) -> Sequence[Value]:
+    """An operator's inputs and outputs; of a collective or a transfer, just what is sent."""
+    node = span.node
+    return (*node.inputs, *node.outputs) if isinstance(span.work, Compute) else node.inputs

@@ -1,0 +1,138 @@
+"""Figures and sentences as the text and the page both give them."""
+
+from __future__ import annotations
+
+import math
+from collections import Counter
+from collections.abc import Iterable
+
+import numpy as np
+
+from trainer_compiler.report import Report, Row
+from trainer_compiler.spec.job import format_size as size
+
+CHOICES = {"keep": "kept", "recompute": "recomputed", "park": "parked"}
+KIND_MEANINGS = {
+    "state": "master weights and moments",
+    "weights": "gathered weights",
+    "gradients": "gradient shards",
+    "saved": "activations kept for backward",
+    "transient": "short-lived values",
+    "workspace": "kernels' scratch",
+    "ports": "tokens, targets and losses",
+    "parked": "activations on the host",
+    "unused": "gaps left by packing",
+}
+# What to try when one of these takes a good share of the step.
+REMEDIES = {
+    "recomputation": "more memory, on the card or the host, would cut it",
+    "waiting for collectives": "a longer --seq-len would hide more of it",
+    "waiting for host transfers": "a larger --memory-budget would cut it",
+}
+NOTABLE_SHARE = 0.05
+
+
+def duration(seconds: float, digits: int = 4) -> str:
+    unit, scale = ("s", 1) if seconds >= 1 else ("ms", 1e-3) if seconds >= 1e-3 else ("us", 1e-6)
+    value = float(f"{seconds / scale:.{digits}g}")
+    return f"{value:,.{max(0, digits - len(str(int(value))))}f} {unit}"
+
+
+def rate(value: float, unit: str) -> str:
+    for prefix, scale in (("T", 1e12), ("G", 1e9), ("M", 1e6)):
+        if value >= scale and unit != "kernels/s":
+            return f"{float(f'{value / scale:.4g}'):,g} {prefix}{unit}"
+    return f"{value:,.0f} {unit}"
+
+
+def count(number: int, noun: str) -> str:
+    return f"{number:,} {noun}{'s' * (number != 1)}"
+
+
+def job_line(report: Report) -> str:
+    job = report["job"]
+    facts = [f"{report['parameters']:,} parameters", f"{job['seq_len']:,} tokens a row", job["precision"]]
+    if job["layers"] < job["source_layers"]:
+        facts.insert(1, f"the first {job['layers']} of {job['source_layers']} layers")
+    if job["accumulation_steps"] > 1:
+        facts.append(f"{job['accumulation_steps']} micro-steps a step")
+    return ", ".join(facts)
+
+
+def limit(report: Report) -> list[str]:
+    """A sentence on the longest part of the step, and one on the longest that a flag could shorten."""
+    shares = {row["part"]: row["seconds"] / report["predicted_step_seconds"] for row in report["step_parts"]}
+    longest = next(iter(shares))
+    avoidable = [part for part in shares if part in REMEDIES and shares[part] >= NOTABLE_SHARE]
+    advice = [f"{part.capitalize()} takes {shares[part]:.0%}; {REMEDIES[part]}." for part in avoidable[:1]]
+    return [f"Limited by {longest}, at {shares[longest]:.0%} of the step.", *advice]
+
+
+def budget(report: Report) -> str:
+    job = report["job"]
+    text, card, reserve = f"a budget of {size(job['memory_budget'])}", job["card_bytes"], job["reserve_bytes"]
+    if job["architecture"] == "cpu":
+        return text
+    if job["memory_budget"] == card - reserve:
+        return f"{text} (the card less a reserve of {size(reserve)})"
+    return f"{text} (of {size(card)}; {size(reserve)} is usually reserved)"
+
+
+def published(report: Report) -> list[str]:
+    """The result, and the prediction that compares with it if this build has more memory."""
+    result, points = report["published"], report["budget_curves"][0]["points"]
+    peak = result["peak_bytes"]
+    lines = [f"{result['tokens_per_second']:,} tokens/s in {size(peak)}, measured with {result['source']}."]
+    budgets = [point["memory_budget"] for point in points]
+    if budgets and budgets[0] <= peak < report["peak_bytes"]:
+        speed = np.interp(peak, budgets, [point["predicted_tokens_per_second"] for point in points])
+        lines.append(f"Within that memory, the prediction here is about {round(speed, -2):,.0f}.")
+    return lines
+
+
+def host_memory(report: Report) -> str:
+    """What is pinned, and what more would buy."""
+    more, allowed = report["with_more_host_memory"], report["job"]["host_memory"]
+    use = f"{size(report['host_bytes'])} of {size(allowed)}." if allowed else "None is used."
+    if not more:
+        return f"{use} {'More' if allowed else 'It'} would not shorten the step."
+    step = report["predicted_step_seconds"]
+    saved = step - more["predicted_step_seconds"]
+    unit, scale = ("GB", 1e9) if more["host_memory"] >= 1e9 else ("MB", 1e6)
+    return (
+        f"{use} --host-memory {math.ceil(more['host_memory'] / scale)}{unit} would save about "
+        f"{duration(saved, 2)} a step ({saved / step:.1%})."
+    )
+
+
+def tiling(report: Report) -> str:
+    job = report["job"]
+    head, mlp = (
+        f"tiles of {job[key]:,} tokens" if job[key] < job["seq_len"] else "one piece"
+        for key in ("head_tile", "mlp_tile")
+    )
+    return f"Head in {head}, MLP in {mlp}, prefetch depth {job['prefetch_depth']}."
+
+
+def totals_by_value(rows: Iterable[Row], choice: str) -> Counter[str]:
+    """The bytes of each value that went one way, over all layers."""
+    totals: Counter[str] = Counter()
+    for row in rows:
+        if row["choice"] == choice:
+            totals[row["value"]] += row["bytes"]
+    return totals
+
+
+def measured_line(report: Report) -> str:
+    measured = report["measured"]
+    error = report["predicted_step_seconds"] / measured["step_seconds"] - 1
+    return (
+        f"{duration(measured['step_seconds'])} a step, {measured['tokens_per_second_per_gpu']:,.0f} tokens/s "
+        f"a rank and {size(measured['peak_bytes'])} on {measured['card']}; the prediction is {error:+.1%} off"
+    )
+
+
+def rehearsal_caveat(report: Report) -> str:
+    if report["job"]["ranks"] == 1:
+        return "A rehearsal, with random weights and one document a row."
+    return "A rehearsal of one rank: it leaves out waits on the links, and ranks sharing the host's memory."
