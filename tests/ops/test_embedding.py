@@ -14,7 +14,7 @@ def shuffled(rng, counts):
 
 TOKENS = {
     "one position": lambda rng: [VOCAB_SIZE - 1],
-    "like text": lambda rng: rng.zipf(1.3, 1100) % VOCAB_SIZE,
+    "like text": lambda rng: rng.zipf(1.3, 4200) % VOCAB_SIZE,
     "one token throughout": lambda rng: np.full(333, 7),
     # In sorted order these start and end on, before and after the edges of the kernel's chunks of 64.
     "spans around chunks": lambda rng: shuffled(rng, [64, 63, 1, 65, 0, 127, 2, 190, 128]),

@@ -16,7 +16,7 @@ from trainer_compiler.ops.norm import RmsNorm, RmsNormGrad
 from trainer_compiler.ops.rope import NormRope, NormRopeGrad, Rope, RopeTable
 
 # (tokens, heads, head size, rotated dimensions)
-SHAPES = [(75, 3, 256, 64), (131, 5, 64, 64), (10, 2, 96, 48)]
+SHAPES = [(75, 4, 256, 64), (131, 5, 64, 64), (10, 2, 96, 48)]
 
 
 def frequencies(rotated, theta=1e7):

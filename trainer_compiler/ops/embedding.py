@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 from collections.abc import Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 
 import numpy as np
 
@@ -17,8 +17,9 @@ from trainer_compiler.ops.implementation import (
     implements,
     round_up,
 )
-from trainer_compiler.ops.runs import VECTOR_SIZE, WARP_SIZE, vector_obstacle
+from trainer_compiler.ops.runs import VECTOR_SIZE, WARP_SIZE, require_aligned, vector_obstacle
 from trainer_runtime.program import Zero
+from trainer_runtime.tensor import Tensor
 
 HEADER = "portable/embedding.cuh"
 
@@ -82,6 +83,7 @@ class PortableEmbedding(Implementation[Embedding]):
 
     def calls(self, inputs: Tensors, outputs: Tensors, workspace: Tensors) -> Sequence[Call]:
         (table, tokens), width = inputs, inputs[0].shape[1]
+        require_aligned(table, *outputs)
         kernel = Kernel(HEADER, "embedding", {"width": width}, _threads(width))
         return [kernel.launch(tokens.size, table=table, tokens=tokens, out=outputs[0])]
 
@@ -89,27 +91,47 @@ class PortableEmbedding(Implementation[Embedding]):
 @implements(EmbeddingGrad)
 class PortableEmbeddingGrad(Implementation[EmbeddingGrad]):
     tier = "portable"
+    tile = 512  # positions that one block sorts
+    searchers = 8  # threads that find one position's place among the sorted tiles
     chunk = 64  # places of the sorted order that a block may add up ahead
+    batch_bytes = 64  # that a thread has in flight
+    min_blocks = 10
 
     def obstacle(self) -> str | None:
         return vector_obstacle(self.inputs[0], self.inputs[0].shape[1])
 
     def workspace(self) -> Sequence[Type]:
         count, width = self.inputs[0].shape
-        return Type("i32", (2, count)), Type("f32", (ceil_div(count, self.chunk), width))
+        tiles, order = Type("i32", (2, round_up(count, self.tile))), Type("i32", (2, count))
+        return tiles, order, Type("f32", (ceil_div(count, self.chunk), width))
 
     def calls(self, inputs: Tensors, outputs: Tensors, workspace: Tensors) -> Sequence[Call]:
-        (dy, tokens, *addend), (dtable,), (order, chunk_sums) = inputs, outputs, workspace
+        (dy, tokens, *addend), (dtable,), (tiles, order, chunk_sums) = inputs, outputs, workspace
+        require_aligned(dy, dtable)
         count, width = dy.shape
-        threads, config = _threads(width), {"width": width, "chunk": self.chunk}
+        threads = _threads(width)
+        config = {"width": width, "chunk": self.chunk, "batch_bytes": self.batch_bytes}
+        sum_chunks = Kernel(HEADER, "sum_token_chunks", config, threads, min_blocks=self.min_blocks)
+        sum_spans = replace(
+            sum_chunks, function="embedding_grad", config={**config, "accumulate": bool(addend)}
+        )
         strips = ceil_div(width, threads * VECTOR_SIZE)
-        sort = Kernel(HEADER, "sort_tokens", {}, threads=128)
-        sum_chunks = Kernel(HEADER, "sum_token_chunks", config, threads)
-        sum_spans = Kernel(HEADER, "embedding_grad", {**config, "accumulate": bool(addend)}, threads)
         shared = {"dy": dy, "sorted": order, "chunk_sums": chunk_sums}
 
         calls: list[Call] = [] if addend else [Zero(dtable)]
-        calls.append(sort.launch(ceil_div(count, sort.threads), tokens=tokens, sorted=order, count=count))
+        calls += self._sort(tokens, tiles, order)
         if count >= self.chunk:
             calls.append(sum_chunks.launch((count // self.chunk, strips), **shared))
         return [*calls, sum_spans.launch((count, strips), **shared, dtable=dtable, count=count)]
+
+    def _sort(self, tokens: Tensor, tiles: Tensor, order: Tensor) -> list[Call]:
+        header, count = "portable/token_sort.cuh", tokens.size
+        sort = Kernel(header, "sort_token_tiles", {}, threads=self.tile)
+        merge = Kernel(
+            header, "merge_token_tiles", {"tile": self.tile, "searchers": self.searchers}, threads=256
+        )
+        merge_blocks = ceil_div(count * self.searchers, merge.threads)
+        return [
+            sort.launch(ceil_div(count, self.tile), tokens=tokens, tiles=tiles, count=count),
+            merge.launch(merge_blocks, tiles=tiles, sorted=order, count=count),
+        ]

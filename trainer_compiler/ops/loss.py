@@ -17,7 +17,7 @@ from trainer_compiler.ops.implementation import (
     implements,
     round_up,
 )
-from trainer_compiler.ops.runs import VECTOR_SIZE, WARP_SIZE
+from trainer_compiler.ops.runs import VECTOR_SIZE, WARP_SIZE, require_aligned
 from trainer_runtime.program import SETTINGS
 from trainer_runtime.tensor import ITEM_BYTES
 
@@ -118,7 +118,6 @@ class PortableCrossEntropy(Implementation[Operator]):
     max_threads = 1024
     depth = 4  # vectors that a thread has in flight
     kept_bytes = 192 << 10  # of a row, in shared memory; the loads in flight need the rest as L1 cache
-    hints = 2
 
     def obstacle(self) -> str | None:
         dtype = self.inputs[-2].dtype
@@ -126,16 +125,17 @@ class PortableCrossEntropy(Implementation[Operator]):
 
     def calls(self, inputs: Tensors, outputs: Tensors, workspace: Tensors) -> Sequence[Call]:
         tokens, vocab_size = inputs[-2].shape
+        require_aligned(*(tensor for tensor in (*inputs, *outputs) if len(tensor.shape) == 2))
         step_size = self.depth * VECTOR_SIZE
         # Shorter rows take smaller blocks, so that one block's loads overlap another's stores.
         threads = min(self.max_threads, round_up(ceil_div(vocab_size, 6 * step_size), WARP_SIZE))
         step_bytes = threads * step_size * ITEM_BYTES["bf16"]
         room = min(self.kept_bytes, self.target.shared_bytes - REDUCTION_BYTES)
-        kept_steps = min(ceil_div(vocab_size, threads * step_size), room // step_bytes)
+        kept_steps = min((vocab_size - 1) // (threads * step_size), room // step_bytes)
         kernel = Kernel(
             HEADER,
             self.operator.name,
-            {"vocab_size": vocab_size, "depth": self.depth, "hints": self.hints},
+            {"vocab_size": vocab_size, "depth": self.depth},
             threads,
             shared_bytes=0 if isinstance(self.operator, CrossEntropy) else kept_steps * step_bytes,
         )

@@ -194,33 +194,33 @@ class NormKernel(Implementation[Norm]):
 
 def _sum_columns(terms: Tensor, sums: Tensor) -> Call:
     (rows, columns), strip = terms.shape, 16
-    kernel = Kernel(NormKernel.header, "sum_columns", {"strip": strip}, threads=512)
+    kernel = Kernel("portable/sums.cuh", "sum_columns", {"strip": strip}, threads=512)
     return kernel.launch(ceil_div(columns, strip), terms=terms, sums=sums, rows=rows, columns=columns)
 
 
 @implements(RmsNorm)
 class PortableRmsNorm(NormKernel):
     input_names, output_names = ("x", "w"), ("y",)
-    head_tuning = Tuning(vectors=1, depth=4, resident_threads=1024, waves=8)
-    row_tuning = Tuning(vectors=2, depth=2, resident_threads=1024, waves=8)
+    head_tuning = Tuning(vectors=1, depth=4, resident_threads=1024, steps=1)
+    row_tuning = Tuning(vectors=2, depth=2, resident_threads=1280, steps=1)
 
 
 @implements(RmsNormGrad)
 class PortableRmsNormGrad(NormKernel):
     input_names, output_names = ("dy", "x", "w", "addend"), ("dx", "partial_dw")
-    head_tuning = Tuning(vectors=1, depth=2, resident_threads=768, waves=4)
-    row_tuning = Tuning(vectors=2, depth=1, resident_threads=640, waves=2)
+    head_tuning = Tuning(vectors=2, depth=1, resident_threads=768, steps=64)
+    row_tuning = Tuning(vectors=2, depth=1, resident_threads=640, steps=64)
 
 
 @implements(GatedRmsNorm)
 class PortableGatedRmsNorm(NormKernel):
     input_names, output_names = ("x", "w", "z"), ("y",)
-    head_tuning = Tuning(vectors=1, depth=2, resident_threads=1024, waves=8)
-    row_tuning = Tuning(vectors=2, depth=1, resident_threads=640, waves=8)
+    head_tuning = Tuning(vectors=1, depth=2, resident_threads=1280, steps=1)
+    row_tuning = Tuning(vectors=2, depth=1, resident_threads=1024, steps=1)
 
 
 @implements(GatedRmsNormGrad)
 class PortableGatedRmsNormGrad(NormKernel):
     input_names, output_names = ("dy", "x", "w", "z"), ("dx", "partial_dw", "dz")
-    head_tuning = Tuning(vectors=1, depth=1, resident_threads=768, waves=4)
-    row_tuning = Tuning(vectors=1, depth=1, resident_threads=640, waves=2)
+    head_tuning = Tuning(vectors=1, depth=2, resident_threads=768, steps=64)
+    row_tuning = Tuning(vectors=1, depth=1, resident_threads=640, steps=64)

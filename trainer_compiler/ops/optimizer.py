@@ -16,6 +16,7 @@ from trainer_runtime.program import OUTCOME, SETTINGS, Zero
 from trainer_runtime.tensor import DType
 
 HEADER = "portable/optimizer.cuh"
+SUMS_HEADER = "portable/sums.cuh"
 RANK_TYPE = Type("i32", (1,))
 # What torch's clip_grad_norm_ adds to the norm before it divides.
 CLIP_EPSILON = 1e-6
@@ -215,7 +216,7 @@ class PortableSum(Implementation[Sum]):
     tier = "portable"
     threads = 256
     depth = 16  # loads that a thread has in flight
-    max_blocks = 4096
+    max_blocks = 1024
 
     @property
     def blocks(self) -> int:
@@ -230,9 +231,9 @@ class PortableSum(Implementation[Sum]):
     def calls(self, inputs: Tensors, outputs: Tensors, workspace: Tensors) -> Sequence[Call]:
         (x, *total), (partials,) = inputs, workspace
         tiles = Kernel(
-            HEADER, "sum_tiles", {"squares": self.operator.squares, "depth": self.depth}, self.threads
+            SUMS_HEADER, "sum_tiles", {"squares": self.operator.squares, "depth": self.depth}, self.threads
         )
-        finish = Kernel(HEADER, "sum_partials", {"accumulate": bool(total)}, self.threads)
+        finish = Kernel(SUMS_HEADER, "sum_partials", {"accumulate": bool(total)}, self.threads)
         return [
             tiles.launch(self.blocks, x=x, partials=partials, size=x.size),
             finish.launch(1, partials=partials, total=outputs[0], count=self.blocks),

@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 from collections.abc import Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 
 import numpy as np
 
@@ -155,7 +155,7 @@ class PortableRopeTable(Implementation[RopeTable]):
 @implements(Rope)
 class PortableRope(Implementation[Rope]):
     tier = "portable"
-    tuning = Tuning(vectors=1, depth=4, resident_threads=1024, waves=8)
+    tuning = Tuning(vectors=1, depth=4, resident_threads=1024, steps=8)
 
     def obstacle(self) -> str | None:
         x, table = self.inputs
@@ -163,13 +163,17 @@ class PortableRope(Implementation[Rope]):
 
     def calls(self, inputs: Tensors, outputs: Tensors, workspace: Tensors) -> Sequence[Call]:
         x, table = inputs
-        runs = Runs(self.inputs[0], self.operator.head_dim, self.tuning, self.target)
+        runs = Runs(self.inputs[0], self.operator.head_dim, self.tuning, self.target, spread=table.shape[1])
         config = {"pairs": table.shape[1] // 2, "inverse": self.operator.inverse}
         return [runs.launch(HEADER, "rope", config, x=x, table=table, y=outputs[0])]
 
 
 class NormRopeKernel(NormKernel):
     header = HEADER
+
+    @property
+    def runs(self) -> Runs:
+        return replace(super().runs, spread=self.inputs[-1].shape[1])
 
     def config(self) -> dict[str, int | float]:
         return {**super().config(), "pairs": self.inputs[-1].shape[1] // 2}
@@ -181,10 +185,10 @@ class NormRopeKernel(NormKernel):
 @implements(NormRope)
 class PortableNormRope(NormRopeKernel):
     input_names, output_names = ("x", "w", "table"), ("y",)
-    head_tuning = Tuning(vectors=1, depth=4, resident_threads=1024, waves=8)
+    head_tuning = Tuning(vectors=1, depth=4, resident_threads=1024, steps=8)
 
 
 @implements(NormRopeGrad)
 class PortableNormRopeGrad(NormRopeKernel):
     input_names, output_names = ("dy", "x", "w", "table"), ("dx", "partial_dw")
-    head_tuning = Tuning(vectors=1, depth=2, resident_threads=768, waves=4)
+    head_tuning = Tuning(vectors=2, depth=1, resident_threads=768, steps=64)

@@ -6,6 +6,7 @@
 #pragma once
 
 #include "common/vector.cuh"
+#include "portable/token_sort.cuh"
 
 namespace tc {
 
@@ -26,78 +27,39 @@ TC_DEVICE void embedding(Matrix<bf16> table, const int32_t* tokens, Matrix<bf16>
   }
 }
 
-// The positions in order of token, and of position among equal tokens.
-struct SortedTokens {
-  Matrix<int32_t> rows;  // [2, count]
-
-  TC_DEVICE int32_t& token(int place) const { return rows.row(0)[place]; }
-  TC_DEVICE int32_t& position(int place) const { return rows.row(1)[place]; }
-
-  // One past the last place with the token of `first`. Most spans are short, so the search starts near.
-  TC_DEVICE int end_of_span(int first, int count) const {
-    const int32_t wanted = token(first);
-    const auto inside = [&](int place) { return place < count && token(place) == wanted; };
-    int last = first, step = 1;
-    for (; inside(last + step); step *= 2) last += step;
-    for (step /= 2; step > 0; step /= 2) last += inside(last + step) ? step : 0;
-    return last + 1;
-  }
-};
-
-// A thread finds its position's place by counting those that come before it. That is quadratic, but it needs
-// no exchange among blocks, and costs far less than attention over the same tokens does.
-template <class Config>
-TC_DEVICE void sort_tokens(const int32_t* tokens, Matrix<int32_t> sorted, int64_t count) {
-  constexpr int threads = Config::threads, tile_size = 8 * threads;
-  __shared__ __align__(kVectorBytes) int32_t tile[tile_size];
-  const int block_start = blockIdx.x * threads, position = block_start + threadIdx.x;
-  const int32_t mine = position < count ? tokens[position] : 0;
-  int place = 0;
-  for (int start = 0; start < count; start += tile_size) {
-    __syncthreads();
-#pragma unroll
-    for (int i = threadIdx.x; i < tile_size; i += threads) {
-      tile[i] = start + i < count ? tokens[start + i] : INT32_MAX;
-    }
-    __syncthreads();
-    for (int part = 0; part < tile_size && start + part < count; part += threads) {
-      // An equal token comes before this one if it is in an earlier block, or earlier in this block.
-      const int32_t bound = mine + (start + part < block_start);
-#pragma unroll 32
-      for (int i = 0; i < threads; ++i) place += static_cast<uint32_t>(tile[part + i] - bound) >> 31;
-      if (start + part == block_start) {
-        for (int i = 0; i < threadIdx.x; ++i) place += tile[part + i] == mine;
-      }
-    }
-  }
-  if (position < count) {
-    SortedTokens{sorted}.token(place) = mine;
-    SortedTokens{sorted}.position(place) = position;
-  }
-}
-
 // A thread's vector of columns of a sum of rows. Blocks along y share the columns.
 template <class Config>
 struct RowSum {
   const int column = (blockIdx.y * Config::threads + threadIdx.x) * kVectorSize;
   float sum[kVectorSize] = {};
 
-  // Adds row(i) for i from `first` to `end`, in order, with several loads in flight.
+  // Adds row(i) for i from `first` to `end`, in order, with a batch of loads in flight.
   template <class Row>
   TC_DEVICE void add(int first, int end, Row row) {
-    constexpr int batch = 4;
+    using Vector = Words<kVectorSize * sizeof(*row(0)) / sizeof(uint32_t)>;
+    constexpr int batch = Config::batch_bytes / sizeof(Vector);
+#pragma unroll 1
     for (; first < end; first += batch) {
-      float values[batch][kVectorSize] = {};
+      Vector vectors[batch] = {};
 #pragma unroll
       for (int k = 0; k < batch; ++k) {
-        if (first + k < end) load(values[k], row(first + k) + column);
+        if (first + k < end) vectors[k].load(row(first + k) + column);
       }
 #pragma unroll
-      for (int k = 0; k < batch; ++k) {
-#pragma unroll
-        for (int i = 0; i < kVectorSize; ++i) sum[i] += values[k][i];
-      }
+      for (int k = 0; k < batch; ++k) add(vectors[k]);
     }
+  }
+
+  TC_DEVICE void add(const Words<kVectorSize>& floats) {
+#pragma unroll
+    for (int i = 0; i < kVectorSize; ++i) sum[i] += __uint_as_float(floats.at[i]);
+  }
+
+  TC_DEVICE void add(const Words<kVectorSize / 2>& pairs) {
+    float values[kVectorSize];
+    unpack(values, pairs);
+#pragma unroll
+    for (int i = 0; i < kVectorSize; ++i) sum[i] += values[i];
   }
 
   TC_DEVICE void add_places(int first, int end, Matrix<bf16> dy, SortedTokens order) {

@@ -36,52 +36,25 @@ struct Softmax {
 };
 
 // A row, as steps in which each thread takes `depth` vectors, and a tail of fewer elements than a vector.
+// Each step's loads are issued before the previous step is worked on.
 template <class Config>
-struct LogitRow {
-  using Vector = Words<kVectorSize / 2>;
-  static constexpr int threads = Config::threads, depth = Config::depth;
-  static constexpr int vectors = Config::vocab_size / kVectorSize, steps = ceil_div(vectors, threads * depth);
-  static constexpr int kept_steps = Config::shared_bytes / (threads * depth * kVectorBytes);
-  static constexpr uint32_t kMinusInfinities = 0xff80ff80;
-
-  const bf16* logits;
-
-  static TC_DEVICE int index(int step, int slot) { return (step * depth + slot) * threads + threadIdx.x; }
-  static TC_DEVICE int tail_column() { return vectors * kVectorSize + threadIdx.x; }
-
-  // A thread reads back only what it kept itself, so no barrier is needed.
-  static TC_DEVICE void* kept(int step, int slot) {
-    return ptx::dynamic_shared() + index(step, slot) * kVectorBytes;
-  }
-
-  TC_DEVICE void fetch(Vector (&batch)[depth], int step, bool again) const {
-#pragma unroll
-    for (int slot = 0; slot < depth; ++slot) {
-      batch[slot] = {{kMinusInfinities, kMinusInfinities, kMinusInfinities, kMinusInfinities}};
-      if (step < 0 || index(step, slot) >= vectors) continue;
-      const bf16* source = logits + index(step, slot) * kVectorSize;
-      if (again && step < kept_steps) batch[slot].load(kept(step, slot));
-      else if (Config::hints && (again || step < kept_steps)) { const uint4 v = __ldcs((const uint4*)source); batch[slot] = {{v.x, v.y, v.z, v.w}}; }
-      else batch[slot].load(source);
-    }
-  }
+class LogitRow {
+ public:
+  TC_DEVICE explicit LogitRow(const bf16* logits) : logits(logits) {}
 
   // The first pass. Every thread of the block gets the result.
-  TC_DEVICE Softmax softmax() const {
+  TC_DEVICE Softmax softmax() {
     Softmax result;
-    Vector batch[depth];
-    fetch(batch, 0, false);
+    fetch(0);
 #pragma unroll 1
     for (int step = 0; step < steps; ++step) {
-      Vector now[depth];
-#pragma unroll
-      for (int slot = 0; slot < depth; ++slot) now[slot] = batch[slot];
-      fetch(batch, step + 1, false);
+      const Batch batch = latest;
+      if (step + 1 < steps) fetch(step + 1);
 #pragma unroll
       for (int slot = 0; slot < depth; ++slot) {
-        if (step < kept_steps) now[slot].store(kept(step, slot));
+        if (step < kept_steps) kept(step, slot) = batch.at[slot];
         float values[kVectorSize];
-        unpack(values, now[slot]);
+        unpack_vector(values, batch.at[slot]);
         result.include(values);
       }
     }
@@ -91,39 +64,78 @@ struct LogitRow {
     return result;
   }
 
-  // The second pass: out = factor * exp(logits - largest). `out` may be the logits themselves.
-  TC_DEVICE void write_scaled(bf16* out, Softmax softmax, float factor) const {
-    if (tail_column() < Config::vocab_size) {
-      store(out + tail_column(), {factor * softmax.numerator(__bfloat162float(logits[tail_column()]))});
-    }
-    Vector batch[depth];
-    fetch(batch, steps - 1, true);
+  // The second pass, from where the first ended: out = factor * exp(logits - largest). `out` may be `logits`.
+  TC_DEVICE void write_scaled(bf16* out, Softmax softmax, float factor) {
 #pragma unroll 1
     for (int step = steps - 1; step >= 0; --step) {
-      Vector now[depth];
-#pragma unroll
-      for (int slot = 0; slot < depth; ++slot) now[slot] = batch[slot];
-      fetch(batch, step - 1, true);
+      const Batch batch = latest;
+      if (step > 0) fetch_again(step - 1);
 #pragma unroll
       for (int slot = 0; slot < depth; ++slot) {
         float values[kVectorSize];
-        unpack(values, now[slot]);
+        unpack_vector(values, batch.at[slot]);
 #pragma unroll
         for (float& value : values) value = factor * softmax.numerator(value);
-        if (index(step, slot) < vectors) {
-          if (Config::hints > 1) { const Vector v = pack(values); __stcs((uint4*)(out + index(step, slot) * kVectorSize), make_uint4(v.at[0], v.at[1], v.at[2], v.at[3])); }
-          else store(out + index(step, slot) * kVectorSize, values);
-        }
+        const uint4 result = __builtin_bit_cast(uint4, pack(values));
+        if (index(step, slot) < vectors) __stcs(reinterpret_cast<uint4*>(out) + index(step, slot), result);
       }
+    }
+    if (tail_column() < Config::vocab_size) {
+      store(out + tail_column(), {factor * softmax.numerator(__bfloat162float(logits[tail_column()]))});
     }
   }
 
   static TC_DEVICE void write_zeros(bf16* out) {
     for (int vector = threadIdx.x; vector < vectors; vector += threads) {
-      Vector{}.store(out + vector * kVectorSize);
+      Words<kVectorSize / 2>{}.store(out + vector * kVectorSize);
     }
     if (tail_column() < Config::vocab_size) store(out + tail_column(), {0.0f});
   }
+
+ private:
+  static constexpr int threads = Config::threads, depth = Config::depth;
+  static constexpr int vectors = Config::vocab_size / kVectorSize, steps = ceil_div(vectors, threads * depth);
+  static constexpr int kept_steps = Config::shared_bytes / (threads * depth * kVectorBytes);
+
+  struct Batch {
+    uint4 at[depth];
+  };
+
+  static TC_DEVICE int index(int step, int slot) { return (step * depth + slot) * threads + threadIdx.x; }
+  static TC_DEVICE int tail_column() { return vectors * kVectorSize + threadIdx.x; }
+
+  // A thread reads back only what it kept itself, so no barrier is needed.
+  static TC_DEVICE uint4& kept(int step, int slot) { return (&shared_storage<uint4>())[index(step, slot)]; }
+
+  static TC_DEVICE void unpack_vector(float (&values)[kVectorSize], uint4 vector) {
+    unpack(values, {{vector.x, vector.y, vector.z, vector.w}});
+  }
+
+  TC_DEVICE const uint4* source(int step, int slot) const {
+    return reinterpret_cast<const uint4*>(logits) + index(step, slot);
+  }
+
+  // __ldcs and __stcs mark what will not be read again, for the cache to drop first.
+  TC_DEVICE void fetch(int step) {
+    constexpr uint32_t nothing = 0xff80ff80;  // minus infinity, twice
+#pragma unroll
+    for (int slot = 0; slot < depth; ++slot) {
+      latest.at[slot] = make_uint4(nothing, nothing, nothing, nothing);
+      if (index(step, slot) >= vectors) continue;
+      latest.at[slot] = step < kept_steps ? __ldcs(source(step, slot)) : *source(step, slot);
+    }
+  }
+
+  // Any step but the last, which is the only one that may be partly empty.
+  TC_DEVICE void fetch_again(int step) {
+#pragma unroll
+    for (int slot = 0; slot < depth; ++slot) {
+      latest.at[slot] = step < kept_steps ? kept(step, slot) : __ldcs(source(step, slot));
+    }
+  }
+
+  const bf16* logits;
+  Batch latest;
 };
 
 TC_DEVICE float token_loss(Softmax softmax, float target_logit) {
@@ -134,14 +146,14 @@ TC_DEVICE float token_loss(Softmax softmax, float target_logit) {
 template <class Config>
 TC_DEVICE float differentiate_row(const float* dlosses, Matrix<bf16> logits, const int32_t* targets,
                                   Matrix<bf16> dlogits) {
-  const LogitRow<Config> row{logits.row(blockIdx.x)};
+  LogitRow<Config> row(logits.row(blockIdx.x));
   const int32_t target = targets[blockIdx.x];
   bf16* out = dlogits.row(blockIdx.x);
   if (target < 0) {
     row.write_zeros(out);
     return 0.0f;
   }
-  const float dloss = dlosses[blockIdx.x], target_logit = __bfloat162float(row.logits[target]);
+  const float dloss = dlosses[blockIdx.x], target_logit = __bfloat162float(logits.row(blockIdx.x)[target]);
   const Softmax softmax = row.softmax();
   __syncthreads();  // everybody has the target's logit before it is overwritten
   row.write_scaled(out, softmax, dloss / softmax.sum);
@@ -152,9 +164,10 @@ TC_DEVICE float differentiate_row(const float* dlosses, Matrix<bf16> logits, con
 
 template <class Config>
 TC_DEVICE void cross_entropy(Matrix<bf16> logits, const int32_t* targets, float* losses) {
-  const LogitRow<Config> row{logits.row(blockIdx.x)};
+  LogitRow<Config> row(logits.row(blockIdx.x));
   const int32_t target = targets[blockIdx.x];
-  const float loss = target < 0 ? 0.0f : token_loss(row.softmax(), __bfloat162float(row.logits[target]));
+  float loss = 0.0f;
+  if (target >= 0) loss = token_loss(row.softmax(), __bfloat162float(logits.row(blockIdx.x)[target]));
   if (threadIdx.x == 0) losses[blockIdx.x] = loss;
 }
 

@@ -117,23 +117,4 @@ TC_DEVICE void gated_rms_norm_grad(Matrix<bf16> dy, Matrix<bf16> x, const bf16* 
   norm.finish(partial_dw);
 }
 
-// sums[column] = the sum of that column of `terms`, [rows, columns]. A block takes `strip` columns.
-template <class Config>
-TC_DEVICE void sum_columns(Matrix<float> terms, float* sums, int64_t rows, int64_t columns) {
-  constexpr int strip = Config::strip, groups = Config::threads / strip;
-  __shared__ float of_group[groups][strip];
-  const int group = threadIdx.x / strip, place = threadIdx.x % strip, column = blockIdx.x * strip + place;
-  float sum = 0.0f;
-  if (column < columns) {
-#pragma unroll 8
-    for (int row = group; row < rows; row += groups) sum += terms.row(row)[column];
-  }
-  of_group[group][place] = sum;
-  __syncthreads();
-  if (group == 0 && column < columns) {
-    for (int other = 1; other < groups; ++other) sum += of_group[other][place];
-    sums[column] = sum;
-  }
-}
-
 }  // namespace tc

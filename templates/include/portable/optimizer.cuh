@@ -1,7 +1,6 @@
-// What happens to a rank's shards: casting for the gather, the gradient norm, clipping and AdamW.
+// What happens to a rank's shards: casting for the gather, clipping and AdamW.
 #pragma once
 
-#include "common/reduce.cuh"
 #include "common/vector.cuh"
 #include "portable/settings.cuh"
 
@@ -30,36 +29,6 @@ TC_DEVICE void cast_shard(const float* master, const int32_t* rank, T* slots, in
   float values[Config::elements];
   load(values, master + first);
   store(slots + *rank * size + first, values);
-}
-
-// partials[block] = the sum over every `gridDim.x`-th tile. Loads are of single floats, so `x` may start
-// anywhere, and the order of the sum does not depend on where.
-template <class Config>
-TC_DEVICE void sum_tiles(const float* x, double* partials, int64_t size) {
-  constexpr int depth = Config::depth, tile = Config::threads * depth;
-  double sum = 0.0;
-  for (int64_t start = int64_t{blockIdx.x} * tile; start < size; start += int64_t{gridDim.x} * tile) {
-    const float* mine = x + start + threadIdx.x;
-    const int remaining = static_cast<int>(size - start < tile ? size - start : tile) - threadIdx.x;
-    float values[depth];
-#pragma unroll
-    for (int i = 0; i < depth; ++i) values[i] = i * Config::threads < remaining ? mine[i * Config::threads] : 0.0f;
-    float few = 0.0f;
-#pragma unroll
-    for (float value : values) few += Config::squares ? value * value : value;
-    sum += few;
-  }
-  sum = block_sum<Config::threads>(sum);
-  if (threadIdx.x == 0) partials[blockIdx.x] = sum;
-}
-
-// One block.
-template <class Config>
-TC_DEVICE void sum_partials(const double* partials, float* total, int64_t count) {
-  double sum = 0.0;
-  for (int i = threadIdx.x; i < count; i += Config::threads) sum += partials[i];
-  sum = block_sum<Config::threads>(sum);
-  if (threadIdx.x == 0) *total = Config::accumulate ? *total + sum : sum;
 }
 
 TC_DEVICE Coefficients adam_coefficients(const Settings& settings, double norm, double clip_epsilon) {

@@ -21,34 +21,38 @@ TC_DEVICE void rope_table(Matrix<int32_t> documents, Matrix<float> table, int64_
 }
 
 // Rotates dimensions i and i + pairs of a head. All of them are in the lanes' first vectors, so a lane gets
-// its partners' values from one other lane.
-template <class Config, bool Inverse>
-TC_DEVICE Share<Config> rotated(Share<Config> x, const Run<Config>& run, Matrix<float> table) {
-  constexpr int half = Config::pairs / kVectorSize;  // lanes
+// its partners' values from one other lane. Make it early: the table's loads then overlap the head's.
+template <class Config>
+struct Rotation {
+  static constexpr int half = Config::pairs / kVectorSize;  // lanes
   static_assert(Config::pairs % kVectorSize == 0 && 2 * half <= Config::lanes && Config::lanes <= kWarpSize);
-  const int lane = Team<Config>::lane();
-  const bool low = lane < half, rotates = run.exists && lane < 2 * half;
-  float partner[kVectorSize];
-#pragma unroll
-  for (int i = 0; i < kVectorSize; ++i) {
-    partner[i] = __shfl_sync(kAllLanes, x.at[0][i], lane_index() + (low ? half : -half));
+  float cosine[kVectorSize] = {}, sine[kVectorSize] = {};
+
+  static TC_DEVICE bool rotates() { return Team<Config>::lane() < 2 * half; }
+
+  TC_DEVICE Rotation(Matrix<float> table, const Run<Config>& run) {
+    if (run.exists && rotates()) {
+      const float* angles = table.row(run.token) + Team<Config>::lane() % half * kVectorSize;
+      load(cosine, angles);
+      load(sine, angles + Config::pairs);
+    }
   }
-  if (rotates) {
-    const float* angles = table.row(run.token) + lane % half * kVectorSize;
-    float cosine[kVectorSize], sine[kVectorSize];
-    load(cosine, angles);
-    load(sine, angles + Config::pairs);
-    const float sign = low == Inverse ? 1.0f : -1.0f;
+
+  TC_DEVICE Share<Config> apply(Share<Config> x, bool inverse) const {
+    const bool low = Team<Config>::lane() < half;
 #pragma unroll
-    for (int i = 0; i < kVectorSize; ++i) x.at[0][i] = x.at[0][i] * cosine[i] + sign * partner[i] * sine[i];
+    for (int i = 0; i < kVectorSize; ++i) {
+      const float partner = __shfl_sync(kAllLanes, x.at[0][i], lane_index() + (low ? half : -half));
+      if (rotates()) x.at[0][i] = x.at[0][i] * cosine[i] + (low == inverse ? partner : -partner) * sine[i];
+    }
+    return x;
   }
-  return x;
-}
+};
 
 template <class Config>
 TC_DEVICE void rope(Matrix<bf16> x, Matrix<float> table, Matrix<bf16> y, int64_t tokens) {
   for_each_run<Config>(tokens, {x}, [&](const Run<Config>& run, const auto& shares) {
-    run.store(y, rotated<Config, Config::inverse>(shares[0], run, table));
+    run.store(y, Rotation<Config>(table, run).apply(shares[0], Config::inverse));
   });
 }
 
@@ -56,7 +60,8 @@ template <class Config>
 TC_DEVICE void norm_rope(Matrix<bf16> x, const bf16* w, Matrix<float> table, Matrix<bf16> y, int64_t tokens) {
   const Norm<Config> norm(w);
   for_each_run<Config>(tokens, {x}, [&](const Run<Config>& run, const auto& shares) {
-    run.store(y, rotated<Config, false>(norm.forward(shares[0]), run, table));
+    const Rotation<Config> rotation(table, run);
+    run.store(y, rotation.apply(norm.forward(shares[0]), /*inverse=*/false));
   });
 }
 
@@ -66,7 +71,7 @@ TC_DEVICE void norm_rope_grad(Matrix<bf16> dy, Matrix<bf16> x, const bf16* w, Ma
   NormGradient<Config> norm(w);
   for_each_run<Config>(tokens, {dy, x}, [&](const Run<Config>& run, const auto& shares) {
     const auto& [dy, x] = shares;
-    run.store(dx, norm.backward(run, rotated<Config, true>(dy, run, table), x));
+    run.store(dx, norm.backward(run, Rotation<Config>(table, run).apply(dy, /*inverse=*/true), x));
   });
   norm.finish(partial_dw);
 }

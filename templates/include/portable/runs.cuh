@@ -94,16 +94,20 @@ struct PackedShare {
   }
 };
 
-// The `index`-th run, counted along rows. Teams past the last one still take part in shuffles and barriers.
+// Where a run lies. Teams past the last one still take part in shuffles and barriers.
 template <class Config>
 struct Run {
   uint32_t token, column;
   bool exists;
 
-  TC_DEVICE Run(uint32_t index, uint32_t tokens)
-      : token(index / Config::runs_per_row),
-        column(index % Config::runs_per_row * Config::width),
-        exists(token < tokens) {}
+  // Runs are counted along rows, and `first` is a multiple of the depth.
+  TC_DEVICE Run(uint32_t first, int slot, uint32_t tokens) {
+    constexpr int per_row = Config::runs_per_row;
+    // Spelt out, so that the compiler sees when all the runs of a step share their token.
+    token = (per_row % Config::depth == 0 ? first : first + slot) / per_row;
+    column = (first + slot - token * per_row) * Config::width;
+    exists = token < tokens;
+  }
 
   TC_DEVICE void store(Matrix<bf16> destination, const Share<Config>& share) const {
     bf16* run = destination.row(token) + column;
@@ -118,38 +122,27 @@ struct Run {
 // before it is asked to write any, so results may take the place of sources.
 template <class Config, int Count, class Visit>
 TC_DEVICE void for_each_run(uint32_t tokens, const Matrix<const bf16> (&sources)[Count], Visit visit) {
-  constexpr int teams = Team<Config>::per_block, depth = Config::depth;
-  const uint32_t runs = tokens * Config::runs_per_row, stride = gridDim.x * teams * depth;
-  const auto run_at = [&](uint32_t first, int slot) {
-    return Run<Config>(first + slot * teams + Team<Config>::index(), tokens);
-  };
-
-  // Loads are issued `depth` runs ahead, so that memory stays busy while a run is reduced.
-  PackedShare<Config> pending[depth][Count];
-  const auto request = [&](uint32_t first, int slot) {
-    const Run<Config> run = run_at(first, slot);
-#pragma unroll
-    for (int k = 0; k < Count; ++k) pending[slot][k].load(sources[k].row(run.token) + run.column, run.exists);
-  };
-
-  uint32_t first = blockIdx.x * teams * depth;
-  if constexpr (Config::prefetch) {
-#pragma unroll
-  for (int slot = 0; slot < depth; ++slot) request(first, slot);
-  }
+  // In a step, a team loads `depth` neighbouring runs before it uses any, to keep enough bytes in flight.
+  constexpr int depth = Config::depth, per_step = Team<Config>::per_block * depth;
+  const uint32_t runs = tokens * Config::runs_per_row;
 #pragma unroll 1
-  for (; first < runs; first += stride) {
-  if constexpr (!Config::prefetch) {
+  for (uint32_t start = blockIdx.x * per_step; start < runs; start += gridDim.x * per_step) {
+    const uint32_t first = start + Team<Config>::index() * depth;
+    PackedShare<Config> packed[depth][Count];
 #pragma unroll
-  for (int slot = 0; slot < depth; ++slot) request(first, slot);
-  }
+    for (int slot = 0; slot < depth; ++slot) {
+      const Run<Config> run(first, slot, tokens);
+#pragma unroll
+      for (int k = 0; k < Count; ++k) {
+        packed[slot][k].load(sources[k].row(run.token) + run.column, run.exists);
+      }
+    }
 #pragma unroll
     for (int slot = 0; slot < depth; ++slot) {
       Share<Config> shares[Count];
 #pragma unroll
-      for (int k = 0; k < Count; ++k) shares[k] = pending[slot][k].unpacked();
-      if constexpr (Config::prefetch) request(first + stride, slot);
-      visit(run_at(first, slot), shares);
+      for (int k = 0; k < Count; ++k) shares[k] = packed[slot][k].unpacked();
+      visit(Run<Config>(first, slot, tokens), shares);
     }
   }
 }
