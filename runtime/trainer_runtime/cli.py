@@ -86,7 +86,7 @@ def train(
     """Fine-tune a model, and write it to OUTPUT_DIR/final."""
     output = OutputFolder(output_dir)
     run = commands.prepare_run(package.program, model, from_scratch, data, output, options, data_options)
-    return commands.train(package, run, model, hosting, dry_run)
+    return commands.train(package, run, hosting, dry_run)
 
 
 @trainer.command("eval")

@@ -23,7 +23,7 @@ def model_folder(name_or_path: str | Path, patterns: Sequence[str] | None = None
     """
     name = str(name_or_path)
     path = Path(os.path.expanduser(name))
-    if name and os.path.isdir(path):
+    if is_local(name):
         return path.absolute()
     if os.path.isfile(path):
         raise UserError(f"{name} is a file. Name the model's folder, the one that holds config.json.")
@@ -32,6 +32,10 @@ def model_folder(name_or_path: str | Path, patterns: Sequence[str] | None = None
             f"There is no folder {name!r}. Name a model folder, or a hub id such as Qwen/Qwen3-8B."
         )
     return _download(name, list(SIDE_FILES + WEIGHT_FILES if patterns is None else patterns))
+
+
+def is_local(name: str) -> bool:
+    return os.path.isdir(os.path.expanduser(name))
 
 
 def _download(repository: str, patterns: list[str]) -> Path:

@@ -90,7 +90,13 @@ def test_a_trained_export_is_the_rounded_master_weights_in_the_source_layout(job
 
 def test_stale_weights_and_private_files_stay_behind(job):
     expected = files(job["model"])
-    for name in ("pytorch_model.bin", "pytorch_model.bin.index.json", "consolidated.safetensors", ".env"):
+    for name in (
+        "pytorch_model.bin",
+        "pytorch_model.bin.index.json",
+        "consolidated.safetensors",
+        ".env",
+        "private.jsonl",
+    ):
         (job["model"] / name).write_text("stale")
     shutil.copytree(job["model"], job["model"] / "original")
     trainer(HYBRID).run("train", **job, max_steps=0).succeeded()

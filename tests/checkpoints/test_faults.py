@@ -6,6 +6,7 @@ import os
 import shutil
 import threading
 from collections import namedtuple
+from dataclasses import replace
 from pathlib import Path
 
 import pytest
@@ -23,7 +24,9 @@ from trainer_runtime import durable
 from trainer_runtime.checkpoints import writer
 from trainer_runtime.checkpoints.host_memory import available_bytes
 from trainer_runtime.checkpoints.writer import Backlog
-from trainer_runtime.training import output_folder
+from trainer_runtime.training import commands, output_folder
+from trainer_runtime.training.loop import train_rank
+from trainer_runtime.training.output_folder import OutputFolder
 
 
 def train(job, **flags):
@@ -79,7 +82,7 @@ def test_a_kill_before_any_call_that_changes_the_disk(job, unbroken, tmp_path, m
 
 
 def test_a_power_cut_finds_every_file_synced_before_its_folder_is_named(job, monkeypatch):
-    synced, fsync, replace, published = set(), os.fsync, os.replace, []
+    synced, fsync, rename, published = set(), os.fsync, os.replace, []
 
     def checked_replace(old, new):
         if new.name.endswith(durable.UNFINISHED_SUFFIX):  # pruning, which the commit's rename must precede
@@ -90,7 +93,7 @@ def test_a_power_cut_finds_every_file_synced_before_its_folder_is_named(job, mon
             } <= synced
             synced.discard(str(new.parent))
             published.append(new.name)
-        replace(old, new)
+        rename(old, new)
 
     monkeypatch.setattr(os, "fsync", lambda descriptor: (fsync(descriptor), synced.add(path_of(descriptor))))
     monkeypatch.setattr(os, "replace", checked_replace)
@@ -141,9 +144,9 @@ def test_only_damaged_checkpoints_are_no_reason_to_start_again(job, monkeypatch)
         train(job)
     for step in (2, 4):
         flip(job["output_dir"] / f"checkpoint-{step}/shard-00000.safetensors")
-    before = files(job["output_dir"])
+    before = metrics(job["output_dir"])
     train(job).refused("No checkpoint", "checkpoint-4", "checkpoint-2")
-    assert files(job["output_dir"]) == before
+    assert checkpoint_steps(job["output_dir"]) == [2, 4] and metrics(job["output_dir"]) == before
 
 
 def test_a_newer_format_is_not_taken_for_damage(job, monkeypatch):
@@ -235,9 +238,23 @@ def test_too_little_disk_is_said_before_the_first_update(job, unbroken, monkeypa
     assert "disk will fill up" not in roomy.stderr
 
 
+def test_what_a_kill_left_half_written_counts_as_free_space(job, monkeypatch):
+    durable.write_file(job["output_dir"] / ".checkpoint-2.unfinished/shard-00000.safetensors", [bytes(10**5)])
+    monkeypatch.setattr(shutil, "disk_usage", lambda path: namedtuple("Usage", "free")(0))
+    train(job).succeeded()
+
+
+def test_a_folder_that_not_every_rank_sees_is_refused_at_the_start(job, tmp_path, monkeypatch):
+    def on_its_own_node(run, rank):
+        return train_rank(replace(run, output=OutputFolder(tmp_path / f"node-{rank.index}")), rank)
+
+    monkeypatch.setattr(commands, "train_rank", on_its_own_node)
+    train(job).refused("Rank 1 does not see", "all nodes share")
+
+
 def test_two_runs_cannot_share_a_folder(job, monkeypatch):
     monkeypatch.setattr(output_folder, "_LOCK_PATIENCE_SECONDS", 0)
-    with output_folder.OutputFolder(job["output_dir"]).claimed():
+    with OutputFolder(job["output_dir"]).claimed():
         train(job).refused("Another run")
     train(job).succeeded()
 

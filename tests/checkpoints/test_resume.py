@@ -37,7 +37,7 @@ def three_epochs(tmp_path_factory):
     return built, job
 
 
-@pytest.mark.parametrize("stops", [[0], [2], [15], [20], [30], [3, 3, 10, 29]], ids=str)
+@pytest.mark.parametrize("stops", [[2], [15], [20], [30], [3, 3, 10, 29]], ids=str)
 def test_a_stopped_run_goes_on_to_the_bits_of_an_unbroken_one(three_epochs, stops, tmp_path, monkeypatch):
     built, unbroken = three_epochs
     job = unbroken | {"output_dir": tmp_path, "resume": True}
@@ -124,7 +124,10 @@ def test_another_run_is_refused_and_nothing_is_touched(stopped, tmp_path):
         ({"no_shuffle": True}, "--no-shuffle"),
         ({"model": write_source(tmp_path / "other", LLAMA, random_tensors(seed=1))}, "other weights"),
         ({"model": None, "from_scratch": True}, "other weights"),
-        ({"model": stopped["output_dir"] / "checkpoint-4"}, "would replace"),
+        (
+            {"model": shutil.copytree(stopped["output_dir"] / "checkpoint-4", tmp_path / "copy")},
+            "other weights",
+        ),
         ({"resume": None}, "--overwrite-output-dir"),
         ({"overwrite_output_dir": True}, "only one"),
     ]:
@@ -149,6 +152,32 @@ def test_the_model_and_the_data_may_have_moved(stopped, tmp_path):
     }
     trainer().run("train", **stopped | moved).succeeded()
     assert_same_run(moved["output_dir"], tmp_path / "unbroken")
+
+
+@pytest.mark.parametrize("named", ["source", "out/checkpoint-2"])
+def test_the_source_model_may_be_gone(tmp_path, monkeypatch, named):
+    job = small_job(tmp_path, save_steps=2, resume=True)
+    write_source(job["model"], HYBRID, random_tensors(HYBRID) | {"mtp.norm.weight": np.arange(4.0)})
+    run = trainer(HYBRID, "2xcpu").run
+    run("train", **job | {"output_dir": tmp_path / "unbroken"}).succeeded()
+    with stopping_after(3, monkeypatch):
+        run("train", **job)
+    shutil.rmtree(job["model"])
+    (job["output_dir"] / "checkpoint-3/shard-00001.safetensors").write_bytes(b"")
+    result = run("train", **job | {"model": tmp_path / named}, save_total_limit=1).succeeded()
+    assert ("checkpoint holds all" in result.stderr) == (named == "source")
+    assert_same_run(job["output_dir"], tmp_path / "unbroken")
+    assert "already finished" in run("train", **job).succeeded().stderr
+
+
+def test_without_a_checkpoint_a_run_starts_afresh(tmp_path, monkeypatch):
+    job = small_job(tmp_path, resume=True, eval_fraction=0.2, eval_on_start=True)
+    output = job["output_dir"]
+    for seed in (1, 1, 2):
+        with stopping_after(0, monkeypatch):
+            assert trainer().run("train", **job, seed=seed).status == STOPPED
+        assert not checkpoint_steps(output) and len(metrics(output)) == 1
+        assert (output / "previous-metrics.jsonl").exists() == (seed == 2)
 
 
 def test_a_finished_run_is_left_alone_or_extended(tmp_path):

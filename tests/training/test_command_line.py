@@ -20,7 +20,7 @@ def job(tmp_path):
 
 
 def recipe(job):
-    return json.loads((job["output_dir"] / "run.json").read_text())["recipe"]
+    return json.loads((job["output_dir"] / "trainer_run.json").read_text())["recipe"]
 
 
 def test_the_defaults(job):

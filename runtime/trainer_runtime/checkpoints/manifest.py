@@ -42,7 +42,6 @@ class DamagedCheckpoint(UserError):
 class Manifest:
     progress: dict[str, Any]  # the step and the position in the data
     recipe: dict[str, Any]  # the settings that decide the run's numbers
-    source: str  # the fingerprint of the model that the run started from
     layout: Layout
     files: dict[str, dict[str, int]]  # every other file's "bytes" and "crc32"
 

@@ -2,9 +2,11 @@
 
 from __future__ import annotations
 
+import hashlib
 import zlib
+from collections import defaultdict
 from collections.abc import Iterator
-from functools import partial
+from functools import cached_property, partial
 from pathlib import Path
 from typing import NamedTuple
 
@@ -72,23 +74,26 @@ class Checkpoint:
 
     def __init__(self, folder: Path) -> None:
         self.folder = folder
-        manifest = read_manifest(folder)
-        self.layout, self.fingerprint = manifest.layout, manifest.source
+        self.manifest = manifest = read_manifest(folder)
+        self.layout = manifest.layout
+        self.fingerprint = hashlib.sha256(manifest.encode()).hexdigest()
         self.side_files = {
             name.removeprefix(f"{SIDE_FOLDER}/"): (folder / name).read_bytes()
             for name in manifest.files
             if name.startswith(f"{SIDE_FOLDER}/")
         }
         self._carried = SafetensorsFile(folder / CARRIED_FILE) if self.layout.carried else None
-        self._ranges: dict[tuple[str, str], list[_Range]] = {}
-        for file in (SafetensorsFile(folder / n) for n in manifest.files if n.startswith(SHARD_PREFIX)):
+
+    @cached_property
+    def _ranges(self) -> dict[tuple[str, str], list[_Range]]:
+        """By part and tensor. Shards are opened only to be read: an open one holds its disk space."""
+        ranges = defaultdict(list)
+        for file_name in (name for name in self.manifest.files if name.startswith(SHARD_PREFIX)):
+            file = SafetensorsFile(self.folder / file_name)
             for key, header in file.tensors.items():
                 part, name, start = parse_range_key(key)
-                self._ranges.setdefault((part, name), []).append(
-                    _Range(start, start + header.size, file, key)
-                )
-        for ranges in self._ranges.values():
-            ranges.sort(key=lambda stored: stored.start)
+                ranges[part, name].append(_Range(start, start + header.size, file, key))
+        return {key: sorted(stored, key=lambda it: it.start) for key, stored in ranges.items()}
 
     def check_fits(self, model: Model) -> None:
         check_config(model, self.folder / SIDE_FOLDER)

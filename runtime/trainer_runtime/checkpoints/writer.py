@@ -125,9 +125,7 @@ class PendingCheckpoint:
             if report["failure"]:
                 raise UserError(report["failure"])
             files |= report["files"]
-        manifest = Manifest(
-            self._progress, self._recipe, self._source.fingerprint, self._source.layout, files
-        )
+        manifest = Manifest(self._progress, self._recipe, self._source.layout, files)
         durable.write_file(durable.unfinished(self.folder) / MANIFEST_FILE, [manifest.encode()])
         durable.publish(self.folder)
 

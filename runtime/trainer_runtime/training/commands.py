@@ -12,11 +12,11 @@ from pathlib import Path
 
 import click
 
-from trainer_runtime.checkpoints.opening import load_weights, open_weights, side_folder
+from trainer_runtime.checkpoints.opening import is_checkpoint, load_weights, open_weights, side_folder
 from trainer_runtime.data import Corpus, DataOptions, Packing, load_corpus
 from trainer_runtime.errors import UserError
 from trainer_runtime.hosting import Hosting, host, speaks
-from trainer_runtime.hub import SIDE_FILES, model_folder
+from trainer_runtime.hub import SIDE_FILES, is_local, model_folder
 from trainer_runtime.package import Package
 from trainer_runtime.program import Program
 from trainer_runtime.rank import Rank
@@ -48,14 +48,10 @@ def prepare_run(
     if model is None and not from_scratch:
         raise UserError("There are no weights to start from. Name a --model, or pass --from-scratch.")
     _check_output(output, options)
-    folder = None if model is None else model_folder(model, SIDE_FILES)
-    if folder and output.owns(folder):
-        raise UserError(
-            f"A run in {output.path} would replace {folder}, which it starts from. "
-            "Choose another --output-dir."
-        )
+    folder = None if model is None else _find_model(model, output, options.resume)
     if folder and not from_scratch:
         check_config(program.model, side_folder(folder))
+    own_checkpoint = folder is not None and output.owns(folder)
     tokenizer = side_folder(folder) if folder else None
     if from_scratch and tokenizer and not any(tokenizer.glob("tokenizer*")):
         tokenizer = None
@@ -67,6 +63,8 @@ def prepare_run(
         options=options,
         output=output,
         model_folder=folder,
+        hub_id=None if model is None or from_scratch or own_checkpoint or is_local(model) else model,
+        source_is_own_checkpoint=own_checkpoint,
         from_scratch=from_scratch,
         reads_bytes=not tokenizer
         and bool(corpus.entry.tokens.max() < BYTE_VALUES <= program.model.vocab_size),
@@ -77,13 +75,13 @@ def prepare_run(
     )
 
 
-def train(package: Package, run: Run, model: str | None, hosting: Hosting, dry_run: bool) -> int:
+def train(package: Package, run: Run, hosting: Hosting, dry_run: bool) -> int:
     """Returns the exit status."""
     program, console = package.program, Console(speaks())
-    on_the_hub = model is not None and not run.from_scratch and not os.path.isdir(os.path.expanduser(model))
-    if model and on_the_hub and not dry_run:
-        run = replace(run, model_folder=model_folder(model))
-    weights = None if on_the_hub and dry_run else run.open_weights(program)
+    weights = None
+    if not (run.hub_id and dry_run):
+        run = replace(run, model_folder=model_folder(run.hub_id)) if run.hub_id else run
+        weights = run.open_weights(program)
     recipe = run.recipe(program, weights)
     if run.options.resume and resuming.has_finished(run.output, recipe):
         console.say(f"The run in {run.output.path} has already finished.")
@@ -145,6 +143,25 @@ def _evaluate_rank(folder: Path, packing: Packing, rank: Rank) -> float | None:
         return evaluate(rank, packing, bar.update)
 
 
+def _find_model(model: str, output: OutputFolder, resume: bool) -> Path:
+    own_checkpoint = resuming.newest_readable(output) if resume else None
+    try:
+        folder = model_folder(model, SIDE_FILES)
+    except UserError as error:
+        if own_checkpoint is None:
+            raise
+        Console(speaks()).warn(f"{error} The checkpoint holds all that this run needs of it.")
+        return own_checkpoint
+    if not output.owns(folder):
+        return folder
+    if own_checkpoint is None or not is_checkpoint(folder):
+        raise UserError(
+            f"A run in {output.path} would replace {folder}, which it starts from. "
+            "Choose another --output-dir."
+        )
+    return own_checkpoint
+
+
 def _load(program: Program, data: tuple[str, ...], tokenizer: Path | None, options: DataOptions) -> Corpus:
     job, model = program.job, program.model
     return load_corpus(data, tokenizer, seq_len=job.seq_len, vocab_size=model.vocab_size, options=options)
@@ -169,8 +186,7 @@ def _check_options(program: Program, options: TrainingOptions) -> None:
 
 
 def _check_output(output: OutputFolder, options: TrainingOptions) -> None:
-    path = output.path.absolute()
-    existing = next(folder for folder in (path, *path.parents) if os.path.lexists(folder))
+    existing = output.nearest_existing()
     if not existing.is_dir() or not os.access(existing, os.W_OK | os.X_OK):
         raise UserError(f"{existing} is not a folder that can be written to. Choose another --output-dir.")
     resuming.check_folder_is_free(output, options)

@@ -3,8 +3,6 @@
 from __future__ import annotations
 
 import math
-import shutil
-from pathlib import Path
 
 from trainer_runtime.checkpoints.manifest import STATE_PARTS
 from trainer_runtime.errors import UserError
@@ -36,7 +34,7 @@ class Forecast:
         self._checkpoint_bytes = 4 * parts * parameters + carried
         self._kept = len(run.output.checkpoint_steps()) if start else 0
         self._saves = 0 if start and not self._updates else self._count_saves()
-        self._free_bytes = _free_bytes(run.output.path)
+        self._free_bytes = run.output.free_bytes(run.options.overwrite_output_dir)
 
     def describe(self) -> str:
         run, job, schedule = self._run, self._job, self._schedule
@@ -72,10 +70,7 @@ class Forecast:
         return found
 
     def check_disk(self) -> None:
-        freed = 0
-        if self._run.options.overwrite_output_dir:
-            freed = self._run.output.run_bytes()
-        if self._free_bytes + freed < self._least_bytes():
+        if self._free_bytes < self._least_bytes():
             smaller = (
                 "" if self._run.options.save_steps == 0 else ", or do without checkpoints: --save-steps 0"
             )
@@ -127,8 +122,3 @@ class Forecast:
         too_long = int((data.corpus.index["length"] > seq_len).sum())
         cost = f" (which splits or drops {too_long:,} of the documents)" if too_long else ""
         return f"For more, raise {longer}, or build with --seq-len {seq_len}{cost}."
-
-
-def _free_bytes(folder: Path) -> int:
-    existing = next(path for path in (folder.absolute(), *folder.absolute().parents) if path.exists())
-    return shutil.disk_usage(existing).free

@@ -47,13 +47,16 @@ class Loop:
         self._course = run.course(rank.program)
         self._schedule = self._course.schedule(start.progress)
         self._saver = Saver(rank, run, start.weights, start.progress.step if start.resumed else None, console)
+        self._lap_start = 0.0
 
     def train(self) -> Ending:
         first_step, total = self._progress.step, self._schedule.total_steps
         batch = self._course.batch(self._progress, self._rank.index)
+        self._lap()
         while True:
             if self._evaluation_is_due():
                 self._evaluate()
+                self._lap()
             stop_signal, save_is_due = self._agree()
             if stop_signal:
                 return self._stop(stop_signal)
@@ -62,8 +65,14 @@ class Loop:
             if save_is_due and self._progress.step > first_step:
                 self._sync_metrics()
                 self._saver.start(self._progress)
+                self._lap()
             batch = self._update(batch)
             self._saver.poll()
+
+    def _lap(self) -> float:
+        """Seconds since the last call. An update's time counts the host's work, but no evaluation or save."""
+        started, self._lap_start = self._lap_start, time.perf_counter()
+        return self._lap_start - started
 
     def _agree(self) -> tuple[int | None, bool]:
         views = self._rank.exchange([self._rank.stop_signal(), self._saver.is_due(self._progress.step)])
@@ -74,14 +83,13 @@ class Loop:
         rank, before = self._rank, self._progress
         after = self._course.after_update(before)
         rate = self._schedule.rate(after.step)
-        started = time.perf_counter()
         queue_micro_steps(
             rank, batch.rows, self._options, rate=rate, step=before.applied + 1, num_targets=batch.num_targets
         )
         rank.run("update")
         following = self._course.batch(after, rank.index)
         outcome = read_outcome(rank)
-        seconds = time.perf_counter() - started
+        seconds = self._lap()
 
         self._progress = after
         record = self._describe_update(batch, outcome, rate, seconds)
@@ -156,6 +164,9 @@ class Loop:
 
     def _stop(self, number: int) -> Ending:
         self._console.close()
+        if self._progress.step == 0:
+            self._console.say("Stopped before the first update, with nothing to save.")
+            return Ending(signal=number)
         self._console.say(
             f"{signal.Signals(number).name}: saving step {self._progress.step} before stopping."
         )

@@ -7,6 +7,8 @@ import fcntl
 import json
 import os
 import re
+import secrets
+import shutil
 import time
 from collections.abc import Iterator
 from contextlib import contextmanager
@@ -18,6 +20,7 @@ from trainer_runtime import durable
 from trainer_runtime.errors import UserError
 
 _CHECKPOINT = re.compile(r"checkpoint-(0|[1-9][0-9]*)")
+_LOCK_FILE = ".trainer.lock"
 _RUN_FORMAT_VERSION = 1
 # The ranks of a job that was just killed may take a moment to go.
 _LOCK_PATIENCE_SECONDS = 5.0
@@ -51,7 +54,7 @@ class OutputFolder:
 
     @property
     def _description(self) -> Path:
-        return self.path / "run.json"
+        return self.path / "trainer_run.json"
 
     def checkpoint(self, step: int) -> Path:
         return self.path / f"checkpoint-{step}"
@@ -82,35 +85,54 @@ class OutputFolder:
         durable.replace_file(self._description, json.dumps(description, indent=2).encode() + b"\n")
 
     @contextmanager
-    def claimed(self) -> Iterator[None]:
-        """Keeps other runs out, and sweeps up what a crash left half written."""
+    def claimed(self) -> Iterator[str]:
+        """Keeps other runs out, and sweeps up what a crash left half written. Gives a mark for `has_mark`."""
         self.path.mkdir(parents=True, exist_ok=True)
-        with (self.path / ".lock").open("a") as lock:
+        with (self.path / _LOCK_FILE).open("a") as lock:
             self._lock(lock.fileno())
-            for leftover in self.path.glob(f".*{durable.UNFINISHED_SUFFIX}"):
+            for leftover in self._leftovers():
                 durable.remove(leftover)
-            yield
+            mark = secrets.token_hex(8)
+            durable.write_file(self.path / _LOCK_FILE, [mark.encode()])
+            yield mark
+
+    def has_mark(self, mark: str) -> bool:
+        """Whether this is the very folder that was claimed, and not one of the same name on another node."""
+        try:
+            return (self.path / _LOCK_FILE).read_bytes() == mark.encode()
+        except FileNotFoundError:
+            return False
 
     def prune(self, keep: int) -> None:
         for step in self.checkpoint_steps()[keep:] if keep else []:
             durable.remove(self.checkpoint(step))
 
-    def set_aside(self, folder: Path, prefix: str) -> Path:
-        """Renames a folder that is in the way, and that only its owner should delete."""
-        aside, number = folder.with_name(f"{prefix}-{folder.name}"), 1
+    def set_aside(self, path: Path, prefix: str) -> Path:
+        """Renames what is in the way, and only its owner should delete."""
+        aside, number = path.with_name(f"{prefix}-{path.name}"), 1
         while aside.exists():
             number += 1
-            aside = folder.with_name(f"{prefix}-{folder.name}.{number}")
-        durable.rename(folder, aside)
+            aside = path.with_name(f"{prefix}-{number}-{path.name}")
+        durable.rename(path, aside)
         return aside
 
-    def run_bytes(self) -> int:
-        """What `delete_run` would free."""
-        return sum(file.stat().st_size for path in self._run_paths() for file in path.glob("*.safetensors"))
+    def free_bytes(self, overwriting: bool) -> int:
+        """Counting what a run deletes as it starts."""
+        doomed = [*self._leftovers(), *(self._run_paths() if overwriting else [])]
+        freed = sum(file.stat().st_size for path in doomed for file in path.glob("*.safetensors"))
+        return shutil.disk_usage(self.nearest_existing()).free + freed
+
+    def nearest_existing(self) -> Path:
+        return next(
+            path for path in (self.path.absolute(), *self.path.absolute().parents) if os.path.lexists(path)
+        )
 
     def delete_run(self) -> None:
         for path in self._run_paths():
             durable.remove(path)
+
+    def _leftovers(self) -> list[Path]:
+        return list(self.path.glob(f".*{durable.UNFINISHED_SUFFIX}"))
 
     def _run_paths(self) -> list[Path]:
         checkpoints = map(self.checkpoint, reversed(self.checkpoint_steps()))

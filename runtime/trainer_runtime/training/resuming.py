@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import json
 from contextlib import suppress
+from pathlib import Path
 from typing import Any
 
 from trainer_runtime.checkpoints.manifest import DamagedCheckpoint, Manifest, read_manifest
@@ -20,8 +21,8 @@ _FIXED = {
     "seq_len": "was built with another --seq-len",
     "seed": "had another --seed",
     "no_shuffle": "had another choice of --no-shuffle",
-    "model": "started from other weights",
-    "data": "read other data (or held out, tokenized or masked it differently)",
+    "model_fingerprint": "started from other weights",
+    "data_fingerprint": "read other data (or held out, tokenized or masked it differently)",
 }
 
 
@@ -49,6 +50,13 @@ def preview(output: OutputFolder, recipe: dict[str, Any]) -> Manifest | None:
             f"{output.path} holds a finished run with other settings, and no checkpoint to resume. "
             "Choose another --output-dir, or pass --overwrite-output-dir in place of --resume."
         )
+    return None
+
+
+def newest_readable(output: OutputFolder) -> Path | None:
+    for step in output.checkpoint_steps():
+        with suppress(UserError, OSError):
+            return Checkpoint(output.checkpoint(step)).folder
     return None
 
 

@@ -7,6 +7,7 @@ from pathlib import Path
 from typing import Any
 
 from trainer_runtime.checkpoints.opening import open_weights, side_folder
+from trainer_runtime.checkpoints.reader import Checkpoint
 from trainer_runtime.data import Packing
 from trainer_runtime.program import Program
 from trainer_runtime.training.course import Course
@@ -40,6 +41,8 @@ class Run:
     options: TrainingOptions
     output: OutputFolder
     model_folder: Path | None
+    hub_id: str | None  # where the weights come from, if `model_folder` may not hold them yet
+    source_is_own_checkpoint: bool  # which holds all that a resumed run needs of its source model
     from_scratch: bool
     reads_bytes: bool  # it has no tokenizer, and its data holds no token that is not a byte
     accumulation: int
@@ -61,10 +64,13 @@ class Run:
 
     def recipe(self, program: Program, weights: Weights | None) -> dict[str, Any]:
         """What decides the run's numbers, rounding aside. The model is left out until it is downloaded."""
+        source = weights.fingerprint if weights else None
+        if isinstance(weights, Checkpoint) and self.source_is_own_checkpoint:
+            source = weights.manifest.recipe["model_fingerprint"]
         return {
-            **({"model": weights.fingerprint} if weights else {}),
+            **({"model_fingerprint": source} if source else {}),
             "seq_len": program.job.seq_len,
-            "data": self.data_fingerprint,
+            "data_fingerprint": self.data_fingerprint,
             "precision": program.job.precision,
             "rows_per_update": program.job.ranks * self.accumulation,
             **{name: getattr(self.options, name) for name in _NUMERICAL_OPTIONS},

@@ -8,8 +8,9 @@ from dataclasses import dataclass
 from typing import Any
 
 from trainer_runtime.checkpoints.opening import load_weights
+from trainer_runtime.checkpoints.reader import Checkpoint
 from trainer_runtime.rank import Rank
-from trainer_runtime.together import on_first_rank
+from trainer_runtime.together import SharedError, on_first_rank
 from trainer_runtime.training import resuming
 from trainer_runtime.training.console import Console
 from trainer_runtime.training.course import Progress
@@ -32,14 +33,12 @@ def start_up(rank: Rank, run: Run, console: Console, resources: ExitStack) -> St
     weights = run.open_weights(rank.program)
     recipe = run.recipe(rank.program, weights)
 
-    def claim() -> None:
-        resources.enter_context(output.claimed())
-        resuming.check_folder_is_free(output, options)
-
-    on_first_rank(rank, claim)
+    _claim_folder(rank, run, resources)
     manifest = resuming.restore_newest(rank, output, recipe, console) if options.resume else None
     if manifest:
         start = Start(weights, Progress(**manifest.progress), resumed=True)
+        if run.source_is_own_checkpoint:  # the one that has just been verified
+            start.weights = Checkpoint(output.checkpoint(start.progress.step))
         console.say(f"Resuming from {output.checkpoint(start.progress.step)}")
         if changes := resuming.changes(manifest.recipe, recipe):
             console.warn(
@@ -61,12 +60,28 @@ def start_up(rank: Rank, run: Run, console: Console, resources: ExitStack) -> St
     return start
 
 
+def _claim_folder(rank: Rank, run: Run, resources: ExitStack) -> None:
+    def claim() -> str:
+        mark = resources.enter_context(run.output.claimed())
+        resuming.check_folder_is_free(run.output, run.options)
+        return mark
+
+    sees_it = rank.exchange(run.output.has_mark(on_first_rank(rank, claim)))
+    if not all(sees_it):
+        raise SharedError(
+            f"Rank {sees_it.index(False)} does not see the {run.output.path} that rank 0 writes to. "
+            "Choose an --output-dir on a file system that all nodes share."
+        )
+
+
 def _prepare_folder(run: Run, start: Start, recipe: dict[str, Any], console: Console) -> None:
     output = run.output
     if run.options.overwrite_output_dir:
         output.delete_run()
+    earlier = output.read_description()
     if output.final.exists():
         console.say(f"The earlier final model is now {output.set_aside(output.final, 'previous')}")
+    if not start.resumed and output.holds_a_run() and earlier.get("recipe") != recipe:
+        console.say(f"Another run's metrics are now {output.set_aside(output.metrics, 'previous')}")
     output.prune(run.options.save_total_limit)  # a crash may have come between a commit and its pruning
-    run_id = output.read_description().get("id") if start.resumed else None
-    output.write_description(run_id or secrets.token_hex(8), recipe)
+    output.write_description(earlier["id"] if earlier and start.resumed else secrets.token_hex(8), recipe)

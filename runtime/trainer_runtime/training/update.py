@@ -4,7 +4,6 @@ from __future__ import annotations
 
 import math
 from collections.abc import Callable, Sequence
-from dataclasses import asdict
 from typing import NamedTuple
 
 import numpy as np
@@ -25,7 +24,7 @@ def queue_micro_steps(
     rank: Rank, rows: Sequence[Row], options: TrainingOptions, *, rate: float, step: int, num_targets: int
 ) -> None:
     """`step` is AdamW's, and `num_targets` is over all ranks. The `update` entry point comes next."""
-    settings = asdict(options) | {"learning_rate": rate, "step": step, "num_targets": num_targets}
+    settings = vars(options) | {"learning_rate": rate, "step": step, "num_targets": num_targets}
     rank.write(rank.program.ports.settings, np.array([settings[name] for name in SETTINGS], np.float64))
     for row in rows:
         queue_row(rank, row, "micro_step")

@@ -45,7 +45,7 @@ class Weights(Protocol):
 
     layout: Layout
     side_files: dict[str, bytes]  # config, index, tokenizer and so on, by relative path
-    fingerprint: str  # of the model that training started from, wherever it now lies
+    fingerprint: str  # tells these weights from others, wherever they lie
 
     def read(self, name: str, start: int, stop: int) -> np.ndarray:
         """A range of the Program's flattened tensor `name`, as float32."""

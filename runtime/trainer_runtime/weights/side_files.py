@@ -6,8 +6,10 @@ import re
 from pathlib import Path
 
 # Weights in any format would be stale beside the trained ones, and so would another trainer's state.
+# Data sets and hidden files may be private, and an export is often published.
 _LEFT_BEHIND = re.compile(
     r".*\.(safetensors|bin|pt|pth|ckpt|h5|msgpack|gguf|onnx|onnx_data|ot|tflite|npz)(\.index\.json)?"
+    r"|.*\.(jsonl|parquet|arrow|gz|zst|zip|tar)"
     r"|trainer_state\.json"
     r"|\.(?!gitattributes$).*"
 )
