@@ -110,11 +110,13 @@ def test_products_in_every_direction_with_and_without_an_addend(bench, sizes, dt
         left, right, extra = (bench[tensor].astype(np.float64) for tensor in (a, b, addend))
         product = (left.T if transpose_a else left) @ (right.T if transpose_b else right)
         gemm = Gemm(a, b, None, plain, transpose_a, transpose_b, WORKSPACE)
-        bench.run(gemm, replace(gemm, addend=addend, out=apart), replace(gemm, addend=addend, out=addend))
+        bench.run(gemm, replace(gemm, addend=addend, out=apart))
         tolerance = 3e-3 if dtype == "bf16" else 2e-5
         assert_close(bench[plain], product, tolerance)
         assert_close(bench[apart], product + extra, tolerance)
-        np.testing.assert_array_equal(bench[addend], bench[apart])
+        if dtype == "f32":  # plans never add to bf16 in place, which cuBLASLt rounds twice
+            bench.run(replace(gemm, addend=addend, out=addend))
+            np.testing.assert_array_equal(bench[addend], bench[apart])
     assert len(bench.binder.products.chosen) == 4
 
 

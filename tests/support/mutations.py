@@ -8,7 +8,11 @@ import operator
 import networkx as nx
 import numpy as np
 
-from trainer_runtime.program import Collective, Compute, Record, Transfer, Wait
+from tests.support.runs import HYBRID, LLAMA
+from trainer_compiler.pipeline import compile_job
+from trainer_compiler.spec import make_job
+from trainer_compiler.spec.model_sources import model_from_config
+from trainer_runtime.program import STREAMS, Collective, Compute, Record, Transfer, Wait
 from trainer_runtime.tensor import Tensor
 
 
@@ -122,3 +126,21 @@ def needed_waits(program, entry):
     order = list(nx.topological_sort(graph))
     bit = {node: 1 << index for index, node in enumerate(order)}
     return {wait for wait in edges if not holds_without(wait)}
+
+
+@functools.cache
+def real_program(name):
+    """Sharded plans under a budget tight enough that they recompute and use all four streams."""
+    sizes = {"num_hidden_layers": 4, "hidden_size": 64, "intermediate_size": 128}
+    config, gpus, accumulation = {
+        "llama": (LLAMA | sizes, "2xcpu", 2),
+        "hybrid": (HYBRID | sizes | {"layer_types": HYBRID["layer_types"] * 2}, "3xcpu", 1),
+    }[name]
+
+    def compile_with(**memory):
+        options = {"seq_len": 128, "gradient_accumulation_steps": accumulation}
+        return compile_job(make_job(model_from_config(config, name), gpus, **options, **memory)).program
+
+    program = compile_with(memory_budget=compile_with().arena_bytes["device"] * 85 // 100, host_memory="1GB")
+    assert {instruction.stream for instruction in program.entries["micro_step"]} == set(STREAMS)
+    return program

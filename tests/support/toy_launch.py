@@ -66,8 +66,10 @@ def worker(fault, culprit, rank):
 @click.option("--culprit", default=1)
 @click.option("--data", default="")
 @click.option("--name", default="toy")
+@click.option("--delay", default=0)
 @hosting_options
-def main(ranks, package, fault, culprit, data, name, hosting):
+def main(ranks, package, fault, culprit, data, name, delay, hosting):
+    time.sleep(delay)
     program = program_file.load(package) if package else toy_program(ranks)
     program.model.config["name"] = name
     options = {"hosting": hosting, "references": references, "data_fingerprint": data, "graceful_stop": True}
