@@ -1,15 +1,15 @@
 """Both tiers against the float64 reference, on the emulator and on a GPU."""
 
-from dataclasses import dataclass, replace
+from dataclasses import replace
 
 import numpy as np
 import pytest
 
+from tests.support.attention import RAGGED, TOLERANCE, Case, on_both_tiers
 from tests.support.operators import (
     bf16,
     check_operator,
     documents,
-    normal,
     on_both_backends,
     on_the_gpu,
     ragged_documents,
@@ -17,44 +17,6 @@ from tests.support.operators import (
 )
 from trainer_compiler.ops.attention import Attention, AttentionGrad
 from trainer_compiler.ops.attention_portable import PortableAttentionGrad
-
-RAGGED = (1, 2, 3, 4, 63, 64, 65, 130)
-# Both the weights and the results are rounded to bf16, at 1.7e-3 each.
-TOLERANCE, LOGSUMEXP_TOLERANCE = 3e-3, 1e-6
-on_both_tiers = pytest.mark.parametrize("tier", ["portable", "sm90"])
-
-
-@dataclass(frozen=True)
-class Case:
-    head_dim: int
-    q: np.ndarray
-    k: np.ndarray
-    v: np.ndarray
-    dout: np.ndarray
-    documents: np.ndarray
-
-    @classmethod
-    def random(cls, bounds, head_dim, group, key_heads=1, logit_scale=1.0, seed=0):
-        rng, tokens, width = np.random.default_rng(seed), bounds.shape[1], key_heads * head_dim
-        q, dout = (normal(rng, tokens, group * width, scale=scale) for scale in (logit_scale, 1.0))
-        return cls(head_dim, q, normal(rng, tokens, width), normal(rng, tokens, width), dout, bounds)
-
-    @property
-    def inputs(self):
-        return [self.q, self.k, self.v, self.documents]
-
-    def check(self, backend, tier, **attributes):
-        tolerances = TOLERANCE, LOGSUMEXP_TOLERANCE
-        saved = check_operator(Attention(self.head_dim), self.inputs, backend, tolerances, tier=tier)
-        backward = AttentionGrad(self.head_dim, **attributes)
-        check_operator(backward, [*self.inputs, *saved, self.dout], backend, TOLERANCE, tier=tier)
-
-    def run(self, backend, tier, **attributes):
-        """The bits of out, dq, dk and dv."""
-        saved = run_operator(Attention(self.head_dim), self.inputs, backend, tier)
-        backward = AttentionGrad(self.head_dim, **attributes)
-        gradients = run_operator(backward, [*self.inputs, *saved, self.dout], backend, tier)
-        return [x.view(np.uint16) for x in (saved[0], *gradients)]
 
 
 @on_both_backends
@@ -125,3 +87,12 @@ def test_long_rows_repeat_bit_for_bit_in_any_workspace(backend, tier, head_dim, 
     first = case.run(backend, tier)
     for workspace_bytes in (0, 40_000_000, 10**9):
         assert all(map(np.array_equal, first, case.run(backend, tier, workspace_bytes=workspace_bytes)))
+
+
+@on_the_gpu
+@on_both_tiers
+@pytest.mark.slow
+def test_a_workspace_past_two_to_the_31_elements(backend, tier):
+    case = Case.random(documents(13500), 64, group=6, key_heads=4)
+    whole, chunked = case.run(backend, tier, workspace_bytes=10**10), case.run(backend, tier)
+    assert all(map(np.array_equal, whole, chunked))

@@ -69,7 +69,7 @@ def _kernel(header: str, function: str, config: Mapping[str, int | float], clust
 class HopperAttention(Implementation[Attention]):
     tier = "sm90"
     proven = False
-    turns, pair, keys = True, True, 0
+    turns, pair, keys, overlap = True, True, 0, False
 
     def obstacle(self) -> str | None:
         return _obstacle(self.inputs[0], self.operator.head_dim, self.target)
@@ -85,6 +85,7 @@ class HopperAttention(Implementation[Attention]):
             "step_keys": step_keys,
             "stages": FORWARD_STAGES,
             "takes_turns": self.turns,
+            "overlap": self.overlap,
         }
         data = _tile_bytes(TILE + 2 * FORWARD_STAGES * step_keys, sizes)
         (q, k, v, documents), (out, logsumexp) = inputs, outputs

@@ -92,6 +92,10 @@ struct Forward {
       turns.pass();
       await_products<1>(scores);
       weigh(step);
+      if constexpr (Config::overlap) {
+        pin(scores);
+        if (step + 1 < tile.steps) keys.wait();
+      }
       await_products<0>(sum, scores);
       values.release();
       softmax.rescale(sum);

@@ -1,0 +1,75 @@
+"""The backward pass's workspace, and addresses too far apart for 32 bits."""
+
+import mmap
+from dataclasses import replace
+
+import numpy as np
+import pytest
+
+from tests.support.attention import Case, on_both_tiers
+from tests.support.backends import Emulator
+from tests.support.lowering import HOPPER, Lowered, candidates, lower
+from tests.support.operators import documents, type_of
+from trainer_compiler.emit.sources import Sources
+from trainer_compiler.ir import Type
+from trainer_compiler.ops.attention import Attention, AttentionGrad
+from trainer_compiler.ops.implementation import CANDIDATES
+
+
+def backward_types(tokens, head_dim=256):
+    q, k = Type("bf16", (tokens, 24 * head_dim)), Type("bf16", (tokens, 4 * head_dim))
+    return [q, k, k, Type("i32", (2, tokens)), q, Type("f32", (24, tokens)), q]
+
+
+@on_both_tiers
+@pytest.mark.parametrize("tokens", [4096, 32768, 131072])
+@pytest.mark.parametrize("budget", [600_000_000, AttentionGrad.workspace_bytes])
+def test_the_workspace_keeps_to_its_budget(tier, tokens, budget):
+    (chosen,) = candidates(AttentionGrad(256, budget), backward_types(tokens), HOPPER, tier)
+    assert sum(buffer.nbytes for buffer in chosen.workspace()) <= budget
+
+
+@on_both_tiers
+def test_short_rows_take_only_what_they_need(tier):
+    (chosen,) = candidates(AttentionGrad(256), backward_types(1024), HOPPER, tier)
+    assert sum(buffer.nbytes for buffer in chosen.workspace()) < 24 * 1024**2 * 2
+    assert chosen.chunking.chunks == 1
+
+
+@pytest.mark.parametrize(
+    ("head_dim", "architecture", "reason"), [(96, "sm_90a", "head sizes"), (256, "sm_100a", "Hopper")]
+)
+def test_what_is_beyond_the_hopper_tier_falls_to_the_portable_one(head_dim, architecture, reason):
+    types, target = backward_types(1024, head_dim), replace(HOPPER, architecture=architecture)
+    for operator, inputs in (Attention(head_dim), types[:4]), (AttentionGrad(head_dim), types):
+        obstacles = {
+            kind.tier: kind(operator, inputs, target).obstacle() for kind in CANDIDATES[type(operator)]
+        }
+        assert obstacles["portable"] is None
+        assert reason in obstacles["sm90"]
+
+
+def run_far_apart(operator, arrays, tier):
+    """With every activation a range of one matrix of 2^24 columns, whose untouched pages cost nothing."""
+    (chosen,) = candidates(operator, [type_of(array) for array in arrays], Emulator.target, tier)
+    near = lower(chosen)
+    inputs, outputs = (
+        tuple(replace(t, pitch=2**24) if t.dtype == "bf16" else t for t in tensors)
+        for tensors in (near.inputs, near.outputs)
+    )
+    sources = Sources()
+    calls = tuple(map(sources.launch, chosen.calls(inputs, outputs, near.workspace)))
+    size = max(tensor.end for tensor in (*inputs, *outputs))
+    arena = np.frombuffer(mmap.mmap(-1, size), np.uint8)
+    for tensor, array in zip(inputs, arrays, strict=True):
+        tensor.view(arena)[...] = array
+    Emulator().run(Lowered(inputs, outputs, near.workspace, calls, sources, size), arena)
+    return [tensor.view(arena).copy() for tensor in outputs]
+
+
+@on_both_tiers
+def test_rows_past_two_to_the_31_elements(tier):
+    case = Case.random(documents(100, 60), 256, group=2)
+    saved = run_far_apart(Attention(256), case.inputs, tier)
+    gradients = run_far_apart(AttentionGrad(256), [*case.inputs, *saved, case.dout], tier)
+    assert all(map(np.array_equal, [saved[0], *gradients], case.run("emulator", tier)))
