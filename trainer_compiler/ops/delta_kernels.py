@@ -258,7 +258,6 @@ class PortableDeltaRuleBackward(_Portable[DeltaRuleBackward], _Backward):
 
 class _Hopper(_DeltaKernels[Rule]):
     tier = "sm90"
-    proven = False
     header = "sm90/delta_rule.cuh"
     key_dims = (128,)
     copier_threads = 32
