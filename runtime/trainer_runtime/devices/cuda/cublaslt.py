@@ -44,7 +44,7 @@ class _Plan:
 class Products:
     """Chooses one algorithm for each `key`, so that a recomputed product has the bits of the first.
 
-    `choices` maps a key to the index of a candidate that tuning found faster than the first.
+    `choices` maps a `choice_key` to the index of a candidate that tuning found faster than the first.
     """
 
     def __init__(self, gpu: Gpu, address: Callable[[Tensor], int], choices: Mapping[str, int]) -> None:
@@ -63,17 +63,19 @@ class Products:
         layouts = (
             f"{t.dtype}[{t.shape[0]},{t.shape[1]}]/{t.pitch}@{self._alignment(t)}" for t in _operands(gemm)
         )
-        directions = "".join(
-            "T" if transposed else "N" for transposed in (gemm.transpose_a, gemm.transpose_b)
-        )
-        return " ".join((directions, *layouts, str(gemm.workspace.row_bytes)))
+        return " ".join((_directions(gemm), *layouts, str(gemm.workspace.row_bytes)))
+
+    def choice_key(self, gemm: Gemm) -> str:
+        """What tuning saves a choice under. A candidate's index means nothing to another version."""
+        types = (f"{t.dtype}[{t.shape[0]},{t.shape[1]}]" for t in (gemm.a, gemm.b, gemm.out))
+        return " ".join((f"cuBLASLt {self.version}", _directions(gemm), *types))
 
     def count_candidates(self, gemm: Gemm) -> int:
         return len(self._plan(gemm).candidates)
 
     def bind(self, gemm: Gemm, candidate: int | None = None) -> Step:
         key, plan = self.key(gemm), self._plan(gemm)
-        index = self._choices.get(key, 0) if candidate is None else candidate
+        index = self._choices.get(self.choice_key(gemm), 0) if candidate is None else candidate
         algorithm = plan.candidates[index if index < len(plan.candidates) else 0]
         if key not in self.chosen:
             self.chosen[key] = _describe(algorithm)
@@ -159,6 +161,10 @@ class Products:
 
 def _operands(gemm: Gemm) -> tuple[Tensor, ...]:
     return gemm.b, gemm.a, gemm.addend or gemm.out, gemm.out
+
+
+def _directions(gemm: Gemm) -> str:
+    return "NT"[gemm.transpose_a] + "NT"[gemm.transpose_b]
 
 
 def _describe(algorithm: lt.MatmulHeuristicResult) -> str:

@@ -5,7 +5,7 @@ from __future__ import annotations
 import itertools
 import json
 import time
-from collections.abc import Callable, Mapping
+from collections.abc import Callable
 from functools import partial
 from pathlib import Path
 from typing import Any
@@ -40,14 +40,13 @@ class GpuRank:
         peers: Peers,
         connect: Callable[[Binder], GpuTransport],
         graphs: bool = True,
-        algorithms: Mapping[str, int] | None = None,
     ) -> None:
         self.program, self.index, self.device_name = program, peers.index, gpu.name
         self._gpu, self._peers = gpu, peers
         gpu.require_fit(program.job, program.arena_bytes["device"])
         device = gpu.allocate(program.arena_bytes["device"])
         host = gpu.allocate_pinned(program.arena_bytes.get("host", 0))
-        self.binder = Binder(gpu, {"device": device, "host": host.ctypes.data}, algorithms)
+        self.binder = Binder(gpu, {"device": device, "host": host.ctypes.data}, program.algorithms)
         for kernel in program.kernels:
             self.binder.load(kernel, package / "kernels" / f"{kernel.name}.cubin")
         self._streams = {name: gpu.new_stream(urgent=name == "collective") for name in STREAMS}
