@@ -44,7 +44,6 @@ def _obstacle(q: Type, head_dim: int, shared_bytes: int, target: Target) -> str 
 @implements(Attention)
 class PortableAttention(Implementation[Attention]):
     tier = "portable"
-    proven = False
     warps, step_keys = 4, 64
 
     @property
@@ -79,7 +78,6 @@ class PortableAttention(Implementation[Attention]):
 @implements(AttentionGrad)
 class PortableAttentionGrad(ChunkedAttentionGrad):
     tier = "portable"
-    proven = False
 
     @property
     def part_queries(self) -> int:

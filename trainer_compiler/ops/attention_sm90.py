@@ -68,8 +68,7 @@ def _kernel(header: str, function: str, config: Mapping[str, int | float], clust
 @implements(Attention)
 class HopperAttention(Implementation[Attention]):
     tier = "sm90"
-    proven = False
-    turns, pair, keys, overlap = True, True, 0, False
+    turns, pair, keys, overlap = True, True, 0, True
 
     def obstacle(self) -> str | None:
         return _obstacle(self.inputs[0], self.operator.head_dim, self.target)
@@ -105,7 +104,6 @@ class HopperAttention(Implementation[Attention]):
 @implements(AttentionGrad)
 class HopperAttentionGrad(ChunkedAttentionGrad):
     tier = "sm90"
-    proven = False
     turns, early, pair1, pair2 = True, True, True, True
 
     @property
