@@ -9,6 +9,7 @@ from typing import Any, NoReturn
 
 import click
 
+from trainer_runtime.checking.command import check
 from trainer_runtime.checkpoints.opening import export_checkpoint
 from trainer_runtime.command import run_command
 from trainer_runtime.data import DataOptions, with_data_options
@@ -112,6 +113,7 @@ def export(checkpoint: Path, output_dir: Path) -> None:
     click.echo(output_dir)
 
 
+trainer.add_command(check)
 trainer.add_command(rehearse)
 
 

@@ -47,7 +47,7 @@ def test_flags_may_have_underscores_and_other_tools_names(job):
     flags = [
         "--max_steps=2",
         "--lr_scheduler_type",
-        "constant_with_warmup",
+        "Constant_with_warmup",
         "--no_shuffle",
         "--report_to",
         "none",
@@ -100,9 +100,7 @@ def test_a_mistake_gets_one_message_and_leaves_nothing(job, flags, words):
     assert not job["output_dir"].exists()
 
 
-YAML = (
-    "# a run\nlearning_rate: 2e-3\nmax-steps: 2\nno_shuffle: true\nwarmup_steps:\nseed: 010\nreport_to: []\n"
-)
+YAML = "learning_rate: 2e-3\nmax-steps:\xa02\nno_shuffle: true\nwarmup_steps:\nseed: 010\nreport_to: []\n"
 JSON = '{\n\t"learning_rate": 0.002, "max-steps": 2.0, "no_shuffle": true, "warmup_steps": null, "seed": 10}'
 TOML = "learning_rate = 2e-3\nmax-steps = 2\nno_shuffle = true\nseed = 10\n"
 
@@ -145,6 +143,8 @@ def test_a_config_file_may_hold_the_whole_run(job, tmp_path):
         ("seed: 1\n  oops: 2", "line 2"),
         ('{"seed": 1,\n}', "line"),
         ("- seed", "name: value"),
+        ("", "sets nothing"),
+        ("// mine\n{}", "JSON"),
         ("seed: &a 1\nmax_steps: *a", "alias"),
         ("chat_template_kwargs: {a: !!python/name:os.getcwd }", "python/name"),
         ("seed: " + "[" * 200, "nested"),

@@ -13,6 +13,8 @@ from typing import Any
 import click
 
 from trainer_runtime.errors import UserError
+from trainer_runtime.hosting import speaks
+from trainer_runtime.training.console import Console
 
 _MAX_BYTES = 1 << 20
 _MAX_DEPTH = 16
@@ -68,6 +70,10 @@ def _apply(ctx: click.Context, this: click.Parameter, name: str | None) -> None:
             defaults[option.name] = _as_typed(option, value, ctx)
         except click.BadParameter as error:
             raise UserError(f"{name} has an invalid {key!r}: {error.message}") from error
+    if not defaults:
+        raise UserError(f"{name} sets nothing. Check the path given to --config.")
+    if empty := [key for key, value in defaults.items() if value is None]:
+        Console(speaks()).warn(f"{name} gives no value for {', '.join(empty)}, so the default holds.")
     given = {key: value for key, value in defaults.items() if value is not None}
     ctx.default_map = {**(ctx.default_map or {}), **given}
 
@@ -112,8 +118,9 @@ def _read(path: Path) -> list[tuple[str, Any]]:
         line = contents.count(b"\n", 0, error.start) + 1
         raise UserError(f"{path} is not Unicode, at line {line}. Save it as UTF-8.") from error
     text = text.replace("\r\n", "\n").replace("\r", "\n")
-    form, read = ("YAML", _read_yaml)
-    if text.lstrip().startswith("{"):
+    text = re.sub(r"(?<=[:=])\xa0|\xa0(?==)", " ", text)  # as pasted from a web page
+    form, read = "YAML", _read_yaml
+    if text.lstrip().startswith(("{", "//")):
         form, read = "JSON", _read_json
     elif re.search(r"""^ *["']?[\w-]+["']?\s*=""", text, re.MULTILINE):
         form, read = "TOML", lambda text: list(tomllib.loads(text).items())

@@ -28,7 +28,8 @@ class ScheduleName(click.Choice):
     _OTHER_NAMES = (("constant_with_warmup", "constant"), ("warmup_stable_decay", "wsd"))
 
     def convert(self, value: Any, param: click.Parameter | None, ctx: click.Context | None) -> Any:
-        return super().convert(dict(self._OTHER_NAMES).get(value, value), param, ctx)
+        name = str(value).strip().lower()
+        return super().convert(dict(self._OTHER_NAMES).get(name, name), param, ctx)
 
 
 def _split_reporters(ctx: click.Context, param: click.Parameter, values: tuple[str, ...]) -> tuple[str, ...]:
