@@ -84,11 +84,11 @@ class Bench:
         return np.concatenate(runs).view(NUMPY_DTYPES[tensor.dtype])
 
     def time(self, steps: Sequence[Step]) -> np.ndarray:
-        """Each step's median seconds, over the later half of a run that is long enough to heat the card."""
+        """Each step's seconds in a long run. At its power limit the card's clock swings, hence the mean."""
         repeats = int(np.clip(self.seconds / self.gpu.run(steps, 2)[1], 4, MOST_REPEATS))
         turns = itertools.cycle(steps)
         times = self.gpu.run([lambda stream: next(turns)(stream)], repeats * len(steps))
-        return np.median(np.reshape(times, (repeats, -1))[repeats // 2 :], axis=0)
+        return np.reshape(times, (repeats, -1))[repeats // 4 :].mean(axis=0)
 
     @cached_property
     def copy_bytes_per_second(self) -> float:

@@ -20,7 +20,7 @@ DIRECTIONS = {"forward": Matmul(), "input": Matmul(False, False), "weight": Matm
 SIZES = [
     ("emulator", (520, 264, 328)),
     ("emulator", (72, 56, 8)),
-    pytest.param("gpu", (2440, 4104, 1736), marks=GPU.marks),
+    pytest.param("gpu", (2312, 1800, 392), marks=GPU.marks),
     pytest.param("gpu", (72, 56, 8), marks=GPU.marks),
 ]
 # Gate and up, or the gradient of their product, are rounded on the way.

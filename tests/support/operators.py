@@ -106,8 +106,8 @@ def check_operator(operator, inputs, backend="emulator", tolerance=None, in_plac
 def compare_output(actual, expected, tolerance, what):
     if tolerance is None:
         tolerance = TOLERANCES[type_of(actual).dtype]
-    errors = np.nan_to_num(np.abs(actual.astype(np.float64) - expected), nan=np.inf, posinf=np.inf)
-    wrong = np.argwhere(errors > WORST_ELEMENT * tolerance * np.abs(expected).max())
+    actual = actual.astype(np.float64)
+    wrong = np.argwhere(~(np.abs(actual - expected) <= WORST_ELEMENT * tolerance * np.abs(expected).max()))
     if len(wrong):
         first = tuple(wrong[0].tolist())
         what += (

@@ -15,7 +15,6 @@ VECTOR_BYTES = 16
 @implements(Matmul)
 class PortableMatmul(Implementation[Matmul]):
     tier = "portable"
-    proven = False
 
     def obstacle(self) -> str | None:
         if self.inputs[0].dtype != "bf16":

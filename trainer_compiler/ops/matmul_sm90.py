@@ -35,7 +35,6 @@ class HopperProduct(Implementation[Op]):
     """What products with any epilogue share. The first two inputs are multiplied."""
 
     tier = "sm90"
-    proven = False
     band = 8
     evict = NORMAL, NORMAL
 
@@ -57,9 +56,10 @@ class HopperProduct(Implementation[Op]):
         layout: Matmul,
         config: Mapping[str, bool],
         inputs: Tensors,
-        next_ticket: Tensor,
-        **epilogue: TensorMap | int,
+        workspace: Tensors,
+        epilogue: Mapping[str, TensorMap | int],
     ) -> list[Call]:
+        (next_ticket,) = workspace
         rows, columns, depth = layout.sizes(self.inputs)
         down, across = ceil_div(rows, PATCH), ceil_div(columns, PATCH)
         # A block fetches 128 rows of op(a) and 128 columns of op(b) for a step.
@@ -90,6 +90,6 @@ class HopperMatmul(HopperProduct[Matmul]):
         config = {"widen": widen, "add": add}
         maps = {"addend": tray_map(addend), "out": tray_map(out)}
         calls = self.product_calls(
-            "matmul", "sm90/matmul.cuh", self.operator, config, inputs, *workspace, **maps
+            "matmul", "sm90/matmul.cuh", self.operator, config, inputs, workspace, maps
         )
         return [Copy(addend, out), *calls] if widen and addend != out else calls

@@ -54,10 +54,10 @@ struct RoundedResult : HeldStrips {
 template <bool Add>
 struct WideResult {
   using Element = float;
-  static constexpr int width = Tray<float>::columns, strips = kColumns / width, pauses = 5;
-  static constexpr int early = strips - pauses;
+  static constexpr int width = Tray<float>::columns, strips = kColumns / width;
+  static constexpr int late = 5, early = strips - late, pauses = Add ? late + strips : late;
   const CUtensorMap& out;
-  Accumulator<16, width> held[pauses];
+  Accumulator<16, width> held[late];
 
   TC_DEVICE void send(Trays<float>& trays, Place place, int index, Accumulator<16, width> strip) {
     trays.await_sent<1>();
@@ -66,13 +66,20 @@ struct WideResult {
   }
 
   template <class Pause>
-  TC_DEVICE void prepare(Trays<float>&, Place, Pause) {}
+  TC_DEVICE void prepare(Trays<float>&, Place place, Pause pause) {
+    // An addition that misses L2 would hold up the loads that queue behind it.
+#pragma unroll 1
+    for (int i = 0; Add && i < strips; ++i) {
+      pause();
+      if (ptx::elect_one()) ptx::tma_prefetch(out, place.column + i * width, place.row);
+    }
+  }
 
   TC_DEVICE void hold(Trays<float>& trays, Place place, const Sums& sums) {
 #pragma unroll
     for (int i = 0; i < early; ++i) send(trays, place, i, columns_of<width>(sums, i * width));
 #pragma unroll
-    for (int i = 0; i < pauses; ++i) {
+    for (int i = 0; i < late; ++i) {
       held[i] = columns_of<width>(sums, (early + i) * width);
       // Given a plain copy, ptxas would move the sums instead, and serialise the products to do so.
       held[i].for_each([](float& value, int, int) { value += 0.0f; });

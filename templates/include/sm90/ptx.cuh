@@ -135,6 +135,11 @@ TC_DEVICE void tma_multicast(void* shared, const CUtensorMap& map, int x, int y,
                : "memory");
 }
 
+// Into L2 only.
+TC_DEVICE void tma_prefetch(const CUtensorMap& map, int x, int y) {
+  asm volatile("cp.async.bulk.prefetch.tensor.2d.L2.global [%0, {%1, %2}];" ::"l"(&map), "r"(x), "r"(y));
+}
+
 TC_DEVICE void tma_store(const CUtensorMap& map, int x, int y, const void* shared,
                          Evict evict = Evict::normal) {
   asm volatile("cp.async.bulk.tensor.2d.global.shared::cta.bulk_group.L2::cache_hint [%0, {%1, %2}], [%3], %4;"
