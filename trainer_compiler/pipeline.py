@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from pathlib import Path
 from typing import Any
 
@@ -19,6 +19,7 @@ from trainer_compiler.plan.refusal import refuse
 from trainer_compiler.report.figures import figures
 from trainer_compiler.report.forms import report_files
 from trainer_compiler.spec import JobSpec
+from trainer_compiler.tuning.store import UNTUNED, Tuning
 from trainer_runtime.program import Program
 
 
@@ -29,29 +30,34 @@ class Compiled:
     sources: list[Source]
 
 
-def compile_job(job: JobSpec) -> Compiled:
+def compile_job(job: JobSpec, tuning: Tuning = UNTUNED) -> Compiled:
     """Everything that needs neither nvcc nor a folder."""
-    planner = Planner(job)
+    planner = Planner(job, tuning.timings)
     plan = planner.fastest()
     if plan is None:
         raise refuse(planner)
     for graph in plan.graphs.values():
         verify(graph)
     sources = Sources()
-    program = emit_program(plan, sources)
+    program = replace(emit_program(plan, sources), algorithms=dict(tuning.algorithms))
     check_program(program)
     return Compiled(plan, program, sources.all())
 
 
 def build(
-    job: JobSpec, folder: Path, *, plan_only: bool = False, dump_graphs: bool = False
+    job: JobSpec,
+    folder: Path,
+    tuning: Tuning = UNTUNED,
+    *,
+    plan_only: bool = False,
+    dump_graphs: bool = False,
 ) -> dict[str, Any]:
     """Writes the package, or with `plan_only` just its reports and sources, and returns the report."""
     needs_nvcc = not plan_only and not job.hardware.is_cpu
     check_replaceable(folder)
     if needs_nvcc:
         find_nvcc()  # before the seconds of planning, not after
-    compiled = compile_job(job)
+    compiled = compile_job(job, tuning)
     cubins = compile_sources(compiled.sources, job.hardware.architecture) if needs_nvcc else []
     report = figures(compiled.plan, compiled.program, compiled.sources, cubins)
     files = source_files(compiled.sources) | report_files(report)

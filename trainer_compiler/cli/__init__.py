@@ -11,9 +11,11 @@ import click
 from trainer_compiler.cli.build_options import build_options, job_from_flags
 from trainer_compiler.cli.report import report
 from trainer_compiler.cli.train import train
+from trainer_compiler.cli.tune import tune
 from trainer_compiler.report.forms import read_report
 from trainer_compiler.spec import bundled_hardware, bundled_models, load_model
 from trainer_compiler.spec.job import format_size
+from trainer_compiler.tuning.store import load_tuning
 from trainer_runtime import __version__
 from trainer_runtime.cli import CONTEXT_SETTINGS, Folder
 from trainer_runtime.command import run_command
@@ -48,7 +50,8 @@ def build(model: str, output_dir: Path | None, plan_only: bool, dump_graphs: boo
 
     job = job_from_flags(model, flags)
     folder = output_dir or Path("generated", job.slug)
-    pipeline.build(job, folder, plan_only=plan_only, dump_graphs=dump_graphs)
+    tuning = load_tuning(job.hardware.name, job.hardware.architecture)
+    pipeline.build(job, folder, tuning, plan_only=plan_only, dump_graphs=dump_graphs)
     click.echo(read_report(folder, "text"), nl=False)
     click.echo(f"Wrote {'the plan' if plan_only else 'the package'} to {folder}", err=True)
 
@@ -67,6 +70,7 @@ def list_specs() -> None:
 
 compiler.add_command(report)
 compiler.add_command(train)
+compiler.add_command(tune)
 compiler.add_command(data_command, "data")
 
 

@@ -1,0 +1,1 @@
+"""Times a package's kernel candidates on the present GPU, and keeps the figures for later builds."""

@@ -1,0 +1,73 @@
+"""Random operands for a trial. A card draws less power on zeros or NaNs, and would seem faster than it is."""
+
+from __future__ import annotations
+
+from collections.abc import Sequence
+
+import numpy as np
+
+from trainer_compiler.tuning.trials import Trial
+from trainer_runtime.devices.cuda.binding import Binder
+from trainer_runtime.devices.cuda.driver import Step
+from trainer_runtime.program import SETTINGS, Copy, Program, Zero
+from trainer_runtime.tensor import NUMPY_DTYPES, Tensor
+from trainer_runtime.training.options import TrainingOptions
+
+PERIOD = 262_147  # elements; a prime, so that no two rows of a matrix are alike
+SAMPLE_BYTES = 4096
+
+
+class Operands:
+    def __init__(self, binder: Binder, program: Program) -> None:
+        self._binder, self._program = binder, program
+        self._random = np.random.default_rng(0)
+
+    def fill(self, trial: Trial, steps: Sequence[Step]) -> bool:
+        """Finds inputs from which `steps` give finite results, and says whether it did.
+
+        fp32 inputs may be moments, which must be positive, or logarithms of decays, which must not.
+        """
+        for sign in (1, -1):
+            self._binder.gpu.run([self._binder.bind(Zero(_bytes(0, trial.arena_bytes)))])
+            for tensor in trial.inputs:
+                self._write(tensor, self._values(tensor, sign))
+            self._binder.gpu.run(steps)
+            if all(map(self._is_finite, trial.outputs)):
+                return True
+        return False
+
+    def _values(self, tensor: Tensor, sign: int) -> np.ndarray:
+        """All of the tensor's elements, or a pattern to repeat."""
+        ports, count = self._program.ports, min(tensor.size, PERIOD)
+        if tensor.buffer == ports.documents.buffer:  # one document, as the predictions assume
+            return np.repeat([0, tensor.shape[-1]], tensor.pitch)
+        if tensor.buffer in (ports.tokens.buffer, ports.targets.buffer):
+            return self._random.integers(self._program.model.vocab_size, size=count)
+        if tensor.buffer == ports.settings.buffer:
+            settings = vars(TrainingOptions()) | {"step": 1, "num_targets": self._program.job.seq_len}
+            return np.array([settings[name] for name in SETTINGS])
+        if tensor.dtype == "bf16":
+            return self._random.standard_normal(count, np.float32)
+        return sign * self._random.uniform(0.01, 1, count) if tensor.dtype == "f32" else np.zeros(count)
+
+    def _write(self, tensor: Tensor, values: np.ndarray) -> None:
+        size = tensor.end - tensor.offset
+        pattern = values.astype(NUMPY_DTYPES[tensor.dtype]).view(np.uint8)[:size]
+        self._binder.gpu.upload(self._binder.address(tensor), pattern)
+        doublings, filled = [], pattern.size
+        while filled < size:
+            length = min(filled, size - filled)
+            doublings.append(Copy(_bytes(tensor.offset, length), _bytes(tensor.offset + filled, length)))
+            filled += length
+        self._binder.gpu.run(list(map(self._binder.bind, doublings)))
+
+    def _is_finite(self, tensor: Tensor) -> bool:
+        """At both ends, since a recurrence may run either way."""
+        length, address = min(SAMPLE_BYTES, tensor.row_bytes), self._binder.address(tensor)
+        starts = address, address + tensor.end - tensor.offset - length
+        sample = np.concatenate([self._binder.gpu.download(start, length) for start in starts])
+        return bool(np.isfinite(sample.view(NUMPY_DTYPES[tensor.dtype])).all())
+
+
+def _bytes(offset: int, size: int) -> Tensor:
+    return Tensor("device", offset, "u8", (size,), size)

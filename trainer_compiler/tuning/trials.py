@@ -1,0 +1,104 @@
+"""A package's distinct operators, each laid out by itself with every candidate that can run it."""
+
+from __future__ import annotations
+
+from collections import Counter
+from collections.abc import Iterator, Sequence
+from dataclasses import dataclass, replace
+from typing import Any
+
+from trainer_compiler.emit.sources import Sources
+from trainer_compiler.ir import Operator, Type
+from trainer_compiler.ops.implementation import CANDIDATES, Implementation, KernelCall, Target, round_up
+from trainer_runtime.program import Call, Compute, Program
+from trainer_runtime.tensor import Tensor
+
+ALIGNMENT = 256
+# Roughly what a card computes in the time that it moves a byte. It only ranks the trials.
+FLOPS_PER_BYTE = 200
+
+
+@dataclass(frozen=True)
+class Contender:
+    implementation: Implementation[Any]
+    calls: Sequence[Call]
+    end: int  # of its workspace, which follows the operands
+
+
+@dataclass(frozen=True)
+class Trial:
+    """The operands have the package's pitches and buffer numbers, at offsets in a scratch arena."""
+
+    operator: Operator
+    inputs: Sequence[Tensor]
+    outputs: Sequence[Tensor]
+    contenders: Sequence[Contender]
+    work: int  # in a step, in FLOPs or their like in bytes
+
+    @property
+    def arena_bytes(self) -> int:
+        return max(contender.end for contender in self.contenders)
+
+
+def trials_of(program: Program, target: Target, sources: Sources) -> list[Trial]:
+    """The most work first. Their kernels are added to `sources`."""
+    examples: dict[tuple[Operator, tuple[Type, ...]], Compute] = {}
+    counts: Counter[tuple[Operator, tuple[Type, ...]]] = Counter()
+    for instruction in (*program.entries["micro_step"], *program.entries["update"]):
+        if isinstance(instruction, Compute):
+            signature = _operator(instruction), tuple(map(_type, instruction.inputs))
+            examples.setdefault(signature, instruction)
+            counts[signature] += 1
+    trials = []
+    for (operator, types), example in examples.items():
+        inputs, outputs = _operands(example, operator.updates(types))
+        contenders = list(_contenders(operator, inputs, outputs, target, sources))
+        traffic = sum(_type(tensor).nbytes for tensor in (*inputs, *outputs))
+        work = counts[operator, types] * (operator.flops(types) + FLOPS_PER_BYTE * traffic)
+        if contenders:
+            trials.append(Trial(operator, inputs, outputs, contenders, work))
+    return sorted(trials, key=lambda trial: -trial.work)
+
+
+def _operator(instruction: Compute) -> Operator:
+    def hashable(value: Any) -> Any:
+        return tuple(map(hashable, value)) if isinstance(value, list | tuple) else value
+
+    attributes = {name: hashable(value) for name, value in instruction.attributes.items()}
+    return Operator.by_name[instruction.operator](**attributes)
+
+
+def _type(tensor: Tensor) -> Type:
+    return Type(tensor.dtype, tensor.shape)
+
+
+def _operands(example: Compute, updates: Sequence[tuple[int, int]]) -> tuple[list[Tensor], list[Tensor]]:
+    """Only what must be in place is, or a repeated kernel would feed on its own results."""
+    placed: list[Tensor] = []
+
+    def place(tensor: Tensor) -> Tensor:
+        start = round_up(placed[-1].end, ALIGNMENT) if placed else 0
+        placed.append(replace(tensor, offset=start + tensor.offset % ALIGNMENT))
+        return placed[-1]
+
+    inputs, shared = list(map(place, example.inputs)), dict(updates)
+    outputs = [inputs[shared[i]] if i in shared else place(out) for i, out in enumerate(example.outputs)]
+    return inputs, outputs
+
+
+def _contenders(
+    operator: Operator, inputs: Sequence[Tensor], outputs: Sequence[Tensor], target: Target, sources: Sources
+) -> Iterator[Contender]:
+    for kind in CANDIDATES[type(operator)]:
+        implementation = kind(operator, tuple(map(_type, inputs)), target)
+        if not kind.proven or implementation.obstacle():
+            continue
+        workspace, end = [], max(tensor.end for tensor in (*inputs, *outputs))
+        for needed in implementation.workspace():
+            workspace.append(
+                Tensor("device", round_up(end, ALIGNMENT), needed.dtype, needed.shape, needed.shape[-1])
+            )
+            end = workspace[-1].end
+        calls = implementation.calls(inputs, outputs, workspace)
+        lowered = [sources.launch(call) if isinstance(call, KernelCall) else call for call in calls]
+        yield Contender(implementation, lowered, end)
