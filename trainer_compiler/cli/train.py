@@ -18,6 +18,7 @@ from trainer_compiler.cli.build_options import build_options, job_from_flags
 from trainer_compiler.emit.folder import is_intact
 from trainer_compiler.spec import JobSpec
 from trainer_compiler.spec.model_sources import names_checkpoint
+from trainer_compiler.tuning.store import load_tuning
 from trainer_runtime import cli as runtime
 from trainer_runtime.cache import cache_folder
 from trainer_runtime.training.config_file import config_option
@@ -73,7 +74,8 @@ train.params += map(_as_text, _FORWARDED)
 
 
 def _cached_build(job: JobSpec) -> Path:
-    key = hashlib.sha256(repr(job).encode())
+    tuning = load_tuning(job.hardware.name, job.hardware.architecture)
+    key = hashlib.sha256(repr((job, tuning)).encode())
     for root in (Path(trainer_compiler.__file__).parent, Path(trainer_runtime.__file__).parent, TEMPLATES):
         for path in sorted(root.rglob("*")):
             if path.is_file() and "__pycache__" not in path.parts:
@@ -86,5 +88,5 @@ def _cached_build(job: JobSpec) -> Path:
             from trainer_compiler import pipeline
 
             click.echo(f"Building {job.slug} in {folder}", err=True)
-            pipeline.build(job, folder)
+            pipeline.build(job, folder, tuning)
     return folder

@@ -12,9 +12,9 @@ from pathlib import Path
 
 from trainer_runtime import __version__
 from trainer_runtime.errors import UserError
+from trainer_runtime.manifest import MANIFEST
 from trainer_runtime.program import FORMAT_VERSION
 
-MANIFEST = "manifest.json"
 _WRITER = "trainer-compiler"
 
 

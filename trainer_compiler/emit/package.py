@@ -22,17 +22,15 @@ def source_files(sources: Sequence[Source]) -> Files:
 
 
 def runnable_files(program: Program, cubins: Sequence[Cubin]) -> Files:
-    cpu = program.job.architecture == "cpu"
     files = {
-        "__main__.py": template_environment().get_template("package_main.py.j2").render(cpu=cpu).encode(),
+        "__main__.py": template_environment().get_template("package_main.py.j2").render().encode(),
         program_file.PROGRAM_FILE: program_file.dumps(program).encode(),
         **{f"kernels/{cubin.source.name}.cubin": cubin.path.read_bytes() for cubin in cubins},
     }
     files.update(_copied(Path(trainer_runtime.__file__).parent, "**/*"))
-    if cpu:
-        # The operators' references are the CPU's kernels. With its own copy, the package outlives upgrades.
-        for pattern in ("__init__.py", "ir/**/*.py", "ops/**/*.py"):
-            files.update(_copied(Path(trainer_compiler.__file__).parent, pattern))
+    # The operators' NumPy references: the CPU's kernels, and what `check` holds a GPU's against.
+    for pattern in ("__init__.py", "ir/**/*.py", "ops/**/*.py"):
+        files.update(_copied(Path(trainer_compiler.__file__).parent, pattern))
     return files
 
 

@@ -3,11 +3,12 @@
 from __future__ import annotations
 
 from collections.abc import Iterator, Sequence
-from dataclasses import asdict
+from dataclasses import asdict, replace
 from typing import Any, cast
 
 from trainer_compiler.emit.model_table import model_table
 from trainer_compiler.emit.sources import Sources
+from trainer_compiler.emit.trials import choose_trials
 from trainer_compiler.ir import Node, Value
 from trainer_compiler.ops.implementation import KernelCall
 from trainer_compiler.ops.movement import Exchange, HostTransfer
@@ -42,7 +43,7 @@ def emit_program(plan: Plan, sources: Sources) -> Program:
         sources.launch(transport_launch())
     ports = {**graph.inputs, **graph.outputs}
     updates = (node for node in graph.nodes if isinstance(node.operator, AdamW))
-    return Program(
+    program = Program(
         job=Job(
             card=job.hardware.name,
             architecture=job.hardware.architecture,
@@ -62,6 +63,7 @@ def emit_program(plan: Plan, sources: Sources) -> Program:
         kernels=sources.kernels(),
         entries=cast(Any, entries),
     )
+    return replace(program, trials=choose_trials(program))
 
 
 def label(node: Node) -> str:

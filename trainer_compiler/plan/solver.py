@@ -1,4 +1,4 @@
-"""Solves the keep, recompute or park choice as a mixed-integer program, with HiGHS."""
+"""The keep, recompute or park choice as a mixed-integer program."""
 
 from __future__ import annotations
 
@@ -7,22 +7,18 @@ from collections.abc import Iterable
 from dataclasses import dataclass
 
 import numpy as np
-from scipy.optimize import Bounds, LinearConstraint, milp
-from scipy.sparse import coo_array
 
 from trainer_compiler.passes.rematerialise import Choice
+from trainer_compiler.plan.linear_program import LinearProgram, Terms
 from trainer_compiler.plan.problem import Problem
 
-# The solver stops within this share of the best possible step time. There is no time limit, which would
-# make a plan depend on the machine that builds it.
-GAP = 3e-4
+# When memory is minimised, time only breaks ties.
+LEAN_TIME_WEIGHT = 1e-3
 # The share of the host link that a plan may count on.
 LINK_USE = 0.9
 # Parking is nearly free, and keeping more so. These prices, per byte and as shares of the time that the
 # byte takes to cross the link, stop the solver from doing either for no gain.
 PARK_PRICE, KEEP_PRICE = 0.02, 0.001
-
-Terms = list[tuple[int, float]]
 
 
 @dataclass(frozen=True)
@@ -33,85 +29,70 @@ class Solution:
     host_bytes: int
 
 
-def fastest(problem: Problem, budget: int, host_bytes: int, gap: float = GAP) -> Solution | None:
+def fastest(problem: Problem, budget: int, host_bytes: int) -> Solution | None:
     """None if no choice fits."""
-    return _Formulation(problem, host_bytes).solve(budget, gap)
+    return _Formulation(problem, host_bytes).solve(budget)
 
 
 def bound(problem: Problem, budget: int | None, host_bytes: int) -> Solution | None:
     """Quick and slightly optimistic: values may be held in part. Without a budget, the least memory."""
-    return _Formulation(problem, host_bytes).solve(budget, GAP, whole=False)
+    return _Formulation(problem, host_bytes).solve(budget, whole=False)
 
 
 def leanest(problem: Problem, host_bytes: int) -> Solution:
     """The choice that needs the least memory on the card, however slow."""
-    solution = _Formulation(problem, host_bytes).solve(None, 10 * GAP)
+    solution = _Formulation(problem, host_bytes).solve(None)
     assert solution is not None, "keeping everything is always a solution"
     return solution
 
 
-class _Formulation:
+class _Formulation(LinearProgram):
     """Bytes are in thousandths of the largest working set, and time in thousandths of the step."""
 
     def __init__(self, problem: Problem, host_bytes: int) -> None:
+        super().__init__()
         self.problem = problem
         self.byte = 1000 / max(block.backward_bytes for block in problem.blocks)
         self.second = 1000 / problem.base_seconds
-        self.prices: list[float] = []
-        self.limits: list[float] = []
-        self.rows: list[tuple[Terms, float]] = []  # each sum is at most its bound
 
         link_time = self.second / problem.host_rate
         items = problem.items.items()
-        self.keep = {n: self._variable(KEEP_PRICE * i.nbytes * link_time, i.keepable) for n, i in items}
+        self.keep = {n: self.variable(KEEP_PRICE * i.nbytes * link_time, i.keepable) for n, i in items}
         self.park = {
-            n: self._variable(PARK_PRICE * i.nbytes * link_time, i.parkable and i.nbytes <= host_bytes)
+            n: self.variable(PARK_PRICE * i.nbytes * link_time, i.parkable and i.nbytes <= host_bytes)
             for n, i in items
         }
         self.binaries = len(self.prices)
         # Whole numbers in any best solution, once the choices above are.
-        self.rerun = {n: self._variable(step.seconds * self.second, 1) for n, step in problem.steps.items()}
+        self.rerun = {n: self.variable(step.seconds * self.second, 1) for n, step in problem.steps.items()}
         # Held at 1, it carries the rest of the step, so that the solver's gap is a share of the whole.
-        self.rest = self._variable(problem.base_seconds * self.second, 1)
-        self.peak = self._variable()
+        self.rest = self.variable(problem.base_seconds * self.second, 1)
+        self.floors[self.rest] = 1
+        self.peak = self.variable()
         self._require_values()
         self._charge_exposed_collectives()
         self._limit_memory()
         self.rows.append((self._bytes(self.park, problem.items), host_bytes * self.byte))
 
-    def solve(self, budget: int | None, gap: float, whole: bool = True) -> Solution | None:
-        prices, limits = np.array(self.prices), np.array(self.limits, float)
-        objective = prices.copy()
+    def solve(self, budget: int | None, whole: bool = True) -> Solution | None:
+        prices = np.array(self.prices)
         if budget is None:
-            objective *= GAP
-            objective[self.peak] = 1
+            objective = prices * LEAN_TIME_WEIGHT + (np.arange(len(prices)) == self.peak)
         else:
-            limits[self.peak] = budget * self.byte
-        entries = [(row, *term) for row, (terms, _) in enumerate(self.rows) for term in terms]
-        row, column, weight = zip(*entries, strict=True)
-        matrix = coo_array((weight, (row, column)), shape=(len(self.rows), len(prices))).tocsr()
-        result = milp(
-            objective,
-            integrality=np.arange(len(prices)) < self.binaries * whole,
-            bounds=Bounds(np.arange(len(prices)) == self.rest, limits),
-            constraints=LinearConstraint(matrix, ub=[bound for _, bound in self.rows]),
-            options={"mip_rel_gap": gap},
-        )
-        if result.x is None:
+            objective, self.limits[self.peak] = prices, budget * self.byte
+        x = self.relax(objective)
+        if x is not None and whole:
+            x = self.minimise(objective, x)
+        if x is None:
             return None
-        chosen = result.x > 0.5
+        chosen = x > 0.5
         choices: dict[str, Choice] = {
             name: "keep" if chosen[self.keep[name]] else "park" if chosen[self.park[name]] else "recompute"
             for name in self.problem.items
         }
-        seconds = prices[self.binaries :] @ result.x[self.binaries :] / self.second
-        parked = sum(item.nbytes * result.x[self.park[name]] for name, item in self.problem.items.items())
-        return Solution(choices, float(seconds), round(result.x[self.peak] / self.byte), round(parked))
-
-    def _variable(self, price: float = 0.0, limit: float = np.inf) -> int:
-        self.prices.append(price)
-        self.limits.append(limit)
-        return len(self.prices) - 1
+        seconds = prices[self.binaries :] @ x[self.binaries :] / self.second
+        parked = sum(item.nbytes * x[self.park[name]] for name, item in self.problem.items.items())
+        return Solution(choices, float(seconds), round(x[self.peak] / self.byte), round(parked))
 
     def _bytes(self, variables: dict[str, int], names: Iterable[str]) -> Terms:
         return [(variables[name], self.problem.items[name].nbytes * self.byte) for name in names]
@@ -138,7 +119,7 @@ class _Formulation:
         excess = [
             (self.rerun[n], (step.collective_seconds - step.seconds) * self.second) for n, step in steps
         ]
-        self.rows.append(([*excess, (self._variable(1), -1)], self.problem.collective_slack * self.second))
+        self.rows.append(([*excess, (self.variable(1), -1)], self.problem.collective_slack * self.second))
 
     def _limit_memory(self) -> None:
         problem = self.problem
@@ -171,8 +152,8 @@ class _Formulation:
                 ]
 
             kept, waiting = (
-                self._variable(),
-                self._variable(limit=np.inf if index < len(problem.blocks) - 2 else 0),
+                self.variable(),
+                self.variable(limit=np.inf if index < len(problem.blocks) - 2 else 0),
             )
             self.rows.append(([*below, *self._bytes(self.keep, here), (kept, -1)], 0))
             leaving = [*backlog, *self._bytes(self.park, here), (waiting, -1)]
