@@ -54,9 +54,8 @@ def check_gradients(folder, model, lengths, **flags):
     print(
         f"loss {ours.outcomes[0][0]:.6f}, transformers {rounded_loss:.6f} in bf16, {exact_loss:.6f} in fp32"
     )
-    print(
-        f"error against bf16's: median {np.median([*ratios.values()]):.2f}, worst {ratios[worst]:.2f} ({worst})"
-    )
+    median = np.median([*ratios.values()])
+    print(f"error against bf16's: median {median:.2f}, worst {ratios[worst]:.2f} ({worst})")
     # A mean's rounding errors can cancel by luck, so the loss is allowed bf16's precision over its targets.
     floor = exact_loss * 2**-8 / row.num_targets**0.5
     assert abs(ours.outcomes[0][0] - exact_loss) <= 2 * max(abs(rounded_loss - exact_loss), floor)

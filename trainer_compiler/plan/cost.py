@@ -19,7 +19,7 @@ from trainer_runtime.errors import UserError
 # By --kernels. Of two candidates with one predicted time, the earlier tier wins.
 TIERS: dict[str, tuple[Tier, ...]] = {
     "auto": ("library", "sm90", "portable"),
-    "portable": ("portable", "library"),
+    "portable": ("library", "portable"),
     "emitted": ("sm90", "portable"),
     "library": ("library", "portable"),
 }
