@@ -26,7 +26,7 @@ def test_gradient_rule():
     check_gradient(Embedding(), [rng.normal(size=(6, 3)), np.array([5, 0, 5, 2, 5], np.int32)])
 
 
-def test_the_gradient_is_added_to_a_tied_head_s():
+def test_the_gradient_joins_that_of_a_tied_head():
     rng, tokens = np.random.default_rng(1), np.array([5, 0, 5, 2, 5], np.int32)
     dy, addend = rng.normal(size=(5, 3)), rng.normal(size=(6, 3))
     (result,) = EmbeddingGrad(6).reference([dy, tokens, addend])

@@ -16,7 +16,7 @@ def rows(vocab_size, dtype="bf16"):
     return normal(rng, 5, dtype="f32"), normal(rng, 5, vocab_size, dtype=dtype, scale=3), targets
 
 
-def test_the_loss_is_the_target_s_negative_log_probability():
+def test_the_loss_is_the_negative_log_probability_of_the_target():
     _, logits, targets = rows(11, "f64")
     expected = np.where(targets < 0, 0, -log_softmax(logits, axis=1)[range(5), targets.clip(0)])
     assert_close(CrossEntropy().reference([logits + 1000, targets])[0], expected, 1e-12)
@@ -58,7 +58,7 @@ def test_extreme_logits(backend):
 
 @on_both_backends
 @pytest.mark.parametrize("value", [np.nan, np.inf])
-def test_a_broken_logit_shows_in_its_row_s_loss_alone(backend, value):
+def test_a_broken_logit_spoils_the_loss_of_its_row_alone(backend, value):
     _, logits, targets = rows(9001)
     logits[2, 4321] = value
     (losses,) = run_operator(CrossEntropy(), [logits, targets], backend)

@@ -13,6 +13,7 @@ from tests.support.operators import (
 )
 from trainer_compiler.ir import GraphError, Type
 from trainer_compiler.ops.norm import GatedRmsNorm, GatedRmsNormGrad, RmsNorm, RmsNormGrad
+from trainer_runtime.tensor import Tensor
 
 EPS = 1e-6
 # (tokens, runs in a row, width): teams of one lane, of part of a warp, of a ragged block and of a wide one.
@@ -61,6 +62,14 @@ def test_rows_must_hold_whole_runs():
 
 def test_no_kernel_takes_a_width_that_is_not_whole_vectors():
     assert not candidates(RmsNorm(12, EPS, 0.0), [Type("bf16", (4, 24)), Type("bf16", (12,))], HOPPER)
+
+
+def test_a_misaligned_range_of_columns_stops_the_build():
+    (kernel,) = candidates(RmsNorm(8, EPS, 0.0), [Type("bf16", (4, 8)), Type("bf16", (8,))], HOPPER)
+    wider, w = Tensor("device", 256, "bf16", (4, 16), 16), Tensor("device", 0, "bf16", (8,), 8)
+    assert kernel.calls([wider.columns(8, 16), w], [wider.columns(0, 8)], [])
+    with pytest.raises(GraphError, match="do not start on 16 bytes"):
+        kernel.calls([wider.columns(4, 12), w], [wider.columns(0, 8)], [])
 
 
 @on_both_backends

@@ -28,7 +28,7 @@ def random_state():
 
 
 @pytest.mark.parametrize("max_grad_norm", [0, 1.5, 1e4])
-def test_two_ranks_follow_torch_s_clipping_and_adamw(max_grad_norm):
+def test_two_ranks_clip_and_update_as_torch_does(max_grad_norm):
     torch = pytest.importorskip("torch")
     rng, size, decayed = np.random.default_rng(1), BLOCK + 64, 2 * BLOCK + 100
     start = normal(rng, 2 * size, dtype="f32")
@@ -106,7 +106,7 @@ def test_the_sum_kernels(backend, squares, size):
 
 
 @on_both_backends
-def test_a_cast_fills_this_rank_s_slot_alone(backend):
+def test_a_cast_fills_the_slot_of_its_rank_alone(backend):
     inputs = [random_state()[0], rank(1)]
     expected = np.full((3, SHARD), np.nan, np.float32)
     expected[1] = bf16(inputs[0])

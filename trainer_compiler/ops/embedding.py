@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 from collections.abc import Sequence
-from dataclasses import dataclass, replace
+from dataclasses import dataclass
 
 import numpy as np
 
@@ -95,7 +95,7 @@ class PortableEmbeddingGrad(Implementation[EmbeddingGrad]):
     searchers = 8  # threads that find one position's place among the sorted tiles
     chunk = 64  # places of the sorted order that a block may add up ahead
     batch_bytes = 64  # that a thread has in flight
-    min_blocks = 10
+    min_blocks = 12  # most blocks only wait for a few loads, so many must be resident
 
     def obstacle(self) -> str | None:
         return vector_obstacle(self.inputs[0], self.inputs[0].shape[1])
@@ -112,9 +112,8 @@ class PortableEmbeddingGrad(Implementation[EmbeddingGrad]):
         threads = _threads(width)
         config = {"width": width, "chunk": self.chunk, "batch_bytes": self.batch_bytes}
         sum_chunks = Kernel(HEADER, "sum_token_chunks", config, threads, min_blocks=self.min_blocks)
-        sum_spans = replace(
-            sum_chunks, function="embedding_grad", config={**config, "accumulate": bool(addend)}
-        )
+        config = {**config, "accumulate": bool(addend)}
+        sum_spans = Kernel(HEADER, "embedding_grad", config, threads, min_blocks=self.min_blocks)
         strips = ceil_div(width, threads * VECTOR_SIZE)
         shared = {"dy": dy, "sorted": order, "chunk_sums": chunk_sums}
 
@@ -127,9 +126,7 @@ class PortableEmbeddingGrad(Implementation[EmbeddingGrad]):
     def _sort(self, tokens: Tensor, tiles: Tensor, order: Tensor) -> list[Call]:
         header, count = "portable/token_sort.cuh", tokens.size
         sort = Kernel(header, "sort_token_tiles", {}, threads=self.tile)
-        merge = Kernel(
-            header, "merge_token_tiles", {"tile": self.tile, "searchers": self.searchers}, threads=256
-        )
+        merge = Kernel(header, "merge_token_tiles", {"tile": self.tile, "searchers": self.searchers}, 256)
         merge_blocks = ceil_div(count * self.searchers, merge.threads)
         return [
             sort.launch(ceil_div(count, self.tile), tokens=tokens, tiles=tiles, count=count),

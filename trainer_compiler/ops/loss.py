@@ -116,6 +116,7 @@ class PortableCrossEntropy(Implementation[Operator]):
 
     tier = "portable"
     max_threads = 1024
+    steps = 6  # that a thread takes over a row, until the block can grow no more
     depth = 4  # vectors that a thread has in flight
     kept_bytes = 192 << 10  # of a row, in shared memory; the loads in flight need the rest as L1 cache
 
@@ -127,10 +128,11 @@ class PortableCrossEntropy(Implementation[Operator]):
         tokens, vocab_size = inputs[-2].shape
         require_aligned(*(tensor for tensor in (*inputs, *outputs) if len(tensor.shape) == 2))
         step_size = self.depth * VECTOR_SIZE
-        # Shorter rows take smaller blocks, so that one block's loads overlap another's stores.
-        threads = min(self.max_threads, round_up(ceil_div(vocab_size, 6 * step_size), WARP_SIZE))
+        # A short row takes a small block, so that blocks share a multiprocessor and overlap their passes.
+        threads = min(self.max_threads, round_up(ceil_div(vocab_size, self.steps * step_size), WARP_SIZE))
         step_bytes = threads * step_size * ITEM_BYTES["bf16"]
         room = min(self.kept_bytes, self.target.shared_bytes - REDUCTION_BYTES)
+        # The last step stays in registers.
         kept_steps = min((vocab_size - 1) // (threads * step_size), room // step_bytes)
         kernel = Kernel(
             HEADER,

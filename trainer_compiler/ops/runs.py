@@ -27,9 +27,8 @@ def require_aligned(*tensors: Tensor) -> None:
     """Stops the build for a view that would fault on the card."""
     for tensor in tensors:
         pitch = tensor.pitch_bytes if tensor.row_count > 1 else 0
-        require(
-            tensor.offset % VECTOR_BYTES == pitch % VECTOR_BYTES == 0, f"{tensor} is not aligned for vectors"
-        )
+        aligned = tensor.offset % VECTOR_BYTES == pitch % VECTOR_BYTES == 0
+        require(aligned, f"the rows of {tensor} do not start on {VECTOR_BYTES} bytes")
 
 
 @dataclass(frozen=True)
