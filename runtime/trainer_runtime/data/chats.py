@@ -1,21 +1,19 @@
 """Renders a chat with the checkpoint's template, and says which characters are targets."""
 
 import json
-import re
 from dataclasses import dataclass
 from functools import cache, lru_cache
 
+from trainer_runtime.data.dialect import Dialect
 from trainer_runtime.data.examples import Chat
 from trainer_runtime.data.messages import TRAINED, Message
 from trainer_runtime.data.options import DataOptions
-from trainer_runtime.data.problems import BadRecord, printable
+from trainer_runtime.data.problems import printable
 from trainer_runtime.data.sandbox import Template
 from trainer_runtime.data.tokenizer import Span, Tokenizer
-from trainer_runtime.data.turns import TurnFinder, with_reasoning
+from trainer_runtime.data.turns import TurnFinder
 from trainer_runtime.errors import UserError
 
-# Where the server's prompt opened the block, a logged answer has only its end.
-_INLINE_REASONING = re.compile(r"\s*<think>(.*?)</think>\s*|((?:(?!<think>).)*?)\n</think>\n\s*", re.DOTALL)
 _SNIPPET = 32
 
 
@@ -34,7 +32,7 @@ class ChatRenderer:
 
     def _new_finder(self, name: str, variables: str) -> TurnFinder:
         given = self._tokenizer.special_tokens | self._options.chat_template_kwargs | json.loads(variables)
-        return TurnFinder(self._template(self._sources[name]), given, self._tokenizer.stops.values())
+        return TurnFinder(Dialect(self._template(self._sources[name]), given), self._tokenizer.stops.values())
 
     def _template_name(self, chat: Chat) -> str:
         if chat.tools and "tool_use" in self._sources:
@@ -52,12 +50,11 @@ class ChatRenderer:
     def render(self, chat: Chat) -> RenderedChat:
         name = self._template_name(chat)
         finder = self._finder(name, json.dumps(chat.variables))
-        messages = [_for_template(message, finder.reads_reasoning) for message in chat.messages]
-        rendering = finder.render(messages, chat.tools)
+        messages = [finder.dialect.adapt(message) for message in chat.messages]
+        rendering = finder.dialect.render(messages, chat.tools)
         text = rendering.text
-        warnings = [
-            f"with {what} that the chat template leaves out" for what in _left_out(messages, chat, text)
-        ]
+        left_out = _left_out(messages, chat, text, finder.dialect)
+        warnings = [f"with {what} that the chat template leaves out" for what in left_out]
         if self._tokenizer.stops and not finder.ends_with_a_stop:
             warnings.append("whose turns end with no eos token of the model, so a server may not stop there")
         if "strftime_now" in self._sources[name] and "date_string" not in self._options.chat_template_kwargs:
@@ -70,34 +67,18 @@ class ChatRenderer:
         return RenderedChat(text, [span for index in chosen for span in turns[index]], warnings)
 
 
-def _for_template(message: Message, reads_reasoning: bool) -> Message:
-    """A template that writes its own think block would write a second one around an inline block."""
-    message = {key: value for key, value in message.items() if key != TRAINED}
-    if message["role"] != "assistant" or not reads_reasoning:
-        return message
-    content, reasoning = message["content"], message.get("reasoning_content", "")
-    if inline := "</think>" in content and _INLINE_REASONING.match(content):
-        thought = (inline[1] or inline[2] or "").strip()
-        if thought and reasoning.strip() not in ("", thought):
-            raise BadRecord("a message has reasoning both inline and under its own key", "Keep one of them.")
-        message["content"], reasoning = content[inline.end() :], reasoning or thought
-    elif content.lstrip().startswith("<think>"):
-        raise BadRecord("a <think> block is never closed", "Close it with </think>, or remove the record.")
-    return with_reasoning(message, reasoning) if reasoning else message
-
-
-def _left_out(messages: list[Message], chat: Chat, text: str) -> list[str]:
+def _left_out(messages: list[Message], chat: Chat, text: str, dialect: Dialect) -> list[str]:
     """Templates ignore what they do not know, and many drop the reasoning of earlier turns."""
 
     def is_missing(words: str) -> bool:
         end = words.strip()[-_SNIPPET:]
         return end not in text and json.dumps(end, ensure_ascii=False)[1:-1] not in text
 
-    calls = [call for message in messages for call in message.get("tool_calls", ())]
     sought = {
         "tool definitions": [tool["function"]["name"] for tool in chat.tools if "function" in tool],
-        "tool calls": [call["function"]["name"] for call in calls],
         "reasoning": [message.get("reasoning_content", "") for message in messages],
-        "a message": [message["content"] for message in messages],
+        "a message": [message["content"] or "" for message in messages],
     }
-    return [what for what, texts in sought.items() if any(map(is_missing, texts))]
+    missing = [what for what, texts in sought.items() if any(map(is_missing, texts))]
+    has_calls = any("tool_calls" in message for message in messages)
+    return [*missing, "tool calls"] if has_calls and not dialect.writes_calls else missing

@@ -31,7 +31,7 @@ class Corpus:
     @property
     def fingerprint(self) -> str:
         """Equal for corpora that give equal rows, whatever their files are called and however saved."""
-        spans = (np.ascontiguousarray(self.index[name]) for name in ("start", "label_start", "length"))
+        spans = (self.index[name].tobytes() for name in ("start", "label_start", "length"))
         contents = [self.entry.checksums["tokens"], self.entry.checksums["labels"]]
         return digest([self.seq_len, contents, [hashlib.sha256(span).hexdigest() for span in spans]])
 

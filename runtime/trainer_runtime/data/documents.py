@@ -15,9 +15,10 @@ from trainer_runtime.data.encoding import NO_TARGETS, Item, MaskedJob, TextJob, 
 from trainer_runtime.data.examples import Chat, Completion, Example, Text, read_example
 from trainer_runtime.data.files import DataFile
 from trainer_runtime.data.json_records import JsonReader, Record
+from trainer_runtime.data.key_order import restore_key_order
 from trainer_runtime.data.long_text import cut_into_parts, tidy_ends
 from trainer_runtime.data.options import DataOptions
-from trainer_runtime.data.parquet_records import may_be_reordered, read_parquet
+from trainer_runtime.data.parquet_records import read_parquet
 from trainer_runtime.data.problems import BadRecord, printable
 from trainer_runtime.data.progress import Progress
 from trainer_runtime.data.templates import find_templates
@@ -27,9 +28,7 @@ from trainer_runtime.data.tokenizer import TOKENIZER_FILES, Tokenizer, load_toke
 from trainer_runtime.errors import UserError
 
 _MOST_CAUSES = 20
-_REORDERED = (
-    "whose tool keys may be out of order, as Parquet structs keep one order; store tools as JSON strings"
-)
+_REORDERED = "whose tools' key order is a guess, as Parquet structs lose it; JSON strings would keep it"
 
 
 class DocumentReader:
@@ -165,6 +164,7 @@ class DocumentReader:
         if not (chat.messages if self._options.train_on == "all" else answers):
             yield Notice(number, line, NO_TARGETS)
             return
+        is_guess = self._files[number].kind == "parquet" and restore_key_order(chat)
         rendered = self._chats.render(chat)
         text = _whole_characters(rendered.text)
         warnings = rendered.warnings
@@ -172,14 +172,10 @@ class DocumentReader:
             not (it["content"].strip() or "tool_calls" in it or "reasoning_content" in it) for it in answers
         ):
             warnings.append("with an empty assistant turn")
-        if self._files[number].kind == "parquet" and may_be_reordered([chat.tools, _arguments(answers)]):
+        if is_guess:
             warnings.append(_REORDERED)
         yield from (Notice(number, line, warning, dropped=False) for warning in warnings)
         yield MaskedJob(number, line, text, rendered.targets, self._tokenizer, is_chat=True)
-
-
-def _arguments(answers: list[dict[str, Any]]) -> list[Any]:
-    return [call["function"]["arguments"] for answer in answers for call in answer.get("tool_calls", ())]
 
 
 def _decodable_blocks(file: DataFile, text: IO[str]) -> Iterator[str]:

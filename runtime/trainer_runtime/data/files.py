@@ -8,7 +8,7 @@ from dataclasses import dataclass
 from pathlib import Path
 
 from trainer_runtime.data.detection import ForeignFile, Kind, detect, is_named_json
-from trainer_runtime.data.problems import printable
+from trainer_runtime.data.problems import counted, printable
 from trainer_runtime.data.streams import unreadable
 from trainer_runtime.errors import UserError
 
@@ -34,7 +34,7 @@ def find_files(
         raise UserError("No data was named. Give --data a file, a folder or a glob.")
     files: list[DataFile] = []
     passed_over: list[Path] = []
-    for argument in map(os.fspath, arguments):
+    for argument in (os.fspath(it) for it in arguments):
         found: dict[Path, DataFile] = {}  # `**` matches a folder and also what is in it
         for path in _matches(argument):
             if path.is_dir():
@@ -50,7 +50,7 @@ def find_files(
     misnamed = [file.path for file in files if file.kind == "text" and is_named_json(file.path)]
     causes = {"passed over in a folder, as not data": passed_over, "read as text, as not JSON": misnamed}
     remarks = [
-        printable(f"{len(paths):,} file{'s' * (len(paths) > 1)} {cause} (such as {paths[0]})")
+        printable(f"{counted(len(paths), 'file')} {cause} (such as {paths[0]})")
         for cause, paths in causes.items()
         if paths
     ]

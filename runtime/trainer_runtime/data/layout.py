@@ -1,15 +1,16 @@
 """Which documents share a row, and the shuffles. Everything here is arithmetic on lengths."""
 
 import hashlib
-from array import array
 from bisect import bisect_left, insort
 from collections import OrderedDict
+from collections.abc import Iterator
 from itertools import islice
 
 import numpy as np
 
 # How many documents ahead a row may look for one that fills its gap.
 LOOKAHEAD = 2048
+_BULKY = 1 / 8  # of a row
 
 
 def permutation(size: int, *key: object) -> np.ndarray:
@@ -21,14 +22,24 @@ def permutation(size: int, *key: object) -> np.ndarray:
 def pack(lengths: np.ndarray, seq_len: int) -> tuple[np.ndarray, np.ndarray]:
     """Returns `members` and `bounds`: row r holds the documents `members[bounds[r] : bounds[r + 1]]`.
 
-    A row takes documents in their order while there is room for any that is waiting, and then closes its gap
-    with the longest that fit. So rows are nearly full, yet not sorted by length as best-fit-decreasing
-    would leave them, and no document comes later than the row that was begun when its turn came.
+    Rows are in the order of their first documents, so no document comes later than its turn.
+    """
+    row_of = np.empty(len(lengths), np.int64)  # a row is known by its first document
+    for row in _rows(lengths, seq_len):
+        row_of[row] = min(row)
+    members = np.argsort(row_of, kind="stable")
+    return members, np.append(np.flatnonzero(row_of[members] == members), len(members))
+
+
+def _rows(lengths: np.ndarray, seq_len: int) -> Iterator[list[int]]:
+    """A row takes documents in their order while any that waits would fit, and then the longest that do.
+
+    So rows are nearly full, yet not sorted by length as best-fit-decreasing would leave them. Near the
+    end, bulky documents go first, while there are still short ones to put beside them.
     """
     arrivals = enumerate(map(int, lengths))
     waiting: OrderedDict[int, int] = OrderedDict()  # document -> length, oldest first
     by_length: list[tuple[int, int]] = []  # (length, -document), so that the oldest of a length is last
-    members, bounds = array("q"), array("q", [0])
     row: list[int] = []
     room = seq_len
     while True:
@@ -36,13 +47,14 @@ def pack(lengths: np.ndarray, seq_len: int) -> tuple[np.ndarray, np.ndarray]:
             waiting[document] = length
             insort(by_length, (length, -document))
         if row and (not waiting or by_length[0][0] > room):
-            members.extend(sorted(row))
-            bounds.append(len(members))
+            yield row
             row, room = [], seq_len
         if not waiting:
-            return np.array(members, np.int64), np.array(bounds, np.int64)
-        oldest, length = next(iter(waiting.items()))
-        if not row or by_length[-1][0] < room:
+            return
+        longest = by_length[-1][0]
+        opens_with_bulk = not row and longest > _BULKY * seq_len and len(waiting) < LOOKAHEAD
+        if longest < room and not opens_with_bulk:
+            oldest, length = next(iter(waiting.items()))
             position = bisect_left(by_length, (length, -oldest))
         else:
             position = bisect_left(by_length, (room + 1,)) - 1

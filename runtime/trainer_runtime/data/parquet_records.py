@@ -90,10 +90,3 @@ def _as_json(value: Any, levels_left: int) -> Any:
     if value and isinstance(value[0], int):  # a list has one type, and lists of ids are long
         return value
     return [_as_json(it, levels_left - 1) for it in value]
-
-
-def may_be_reordered(value: Any) -> bool:
-    if isinstance(value, Struct) and len(value) > 1:
-        return True
-    children = value.values() if isinstance(value, dict) else value if isinstance(value, list) else ()
-    return any(map(may_be_reordered, children))

@@ -8,6 +8,7 @@ from typing import TYPE_CHECKING
 import numpy as np
 
 from trainer_runtime.data import layout
+from trainer_runtime.data.problems import counted
 from trainer_runtime.data.token_cache import NO_LABELS
 from trainer_runtime.program import NO_TARGET
 
@@ -72,7 +73,7 @@ class Packing:
         """The counts on one line, then a line for each cause of a drop or a warning."""
         counts, seq_len = self.counts, self.corpus.seq_len
         totals = (
-            f"{counts.documents:,} documents in {counts.rows:,} rows of {seq_len:,} "
+            f"{counted(counts.documents, 'document')} in {counted(counts.rows, 'row')} of {seq_len:,} "
             f"({counts.tokens / (counts.rows * seq_len):.1%} full): {counts.tokens:,} tokens, "
             f"{counts.targets:,} targets, {sum(counts.drops.values()):,} dropped"
         )

@@ -11,12 +11,13 @@ import shutil
 from collections import Counter
 from collections.abc import Callable, Iterable
 from contextlib import ExitStack
-from dataclasses import dataclass
+from dataclasses import astuple, dataclass
 from pathlib import Path
 from typing import Any
 
 import numpy as np
 
+from trainer_runtime import __version__
 from trainer_runtime.cache import CACHE_VARIABLE, cache_folder
 from trainer_runtime.errors import UserError
 from trainer_runtime.program import NO_TARGET
@@ -71,11 +72,16 @@ class Tally:
 
 @dataclass(frozen=True)
 class Entry:
+    folder: Path
     tokens: np.ndarray
     labels: np.ndarray
     index: np.ndarray
     tallies: tuple[Tally, ...]
     checksums: dict[str, str]
+
+    def __reduce__(self) -> tuple[Any, ...]:
+        """Another process maps the same files, and is not sent a copy of every token."""
+        return _map, (self.folder, self.tallies, self.checksums)
 
     def read(self, document: np.void) -> tuple[np.ndarray, np.ndarray]:
         """The tokens and unshifted labels of an element of an index."""
@@ -100,7 +106,7 @@ def file_digest(path: Path) -> str:
 
 def cached_entry(key: Any, produce: Callable[[], Iterable[Document | Notice]]) -> Entry:
     """The entry for `key`. Of all the threads and processes that miss it at once, one calls `produce`."""
-    folder = cache_folder("tokens") / digest([FORMAT_VERSION, key])[:32]
+    folder = cache_folder("tokens") / digest([FORMAT_VERSION, __version__, key])[:32]
     if entry := _open(folder):
         return entry
     try:
@@ -120,7 +126,7 @@ def _open(folder: Path) -> Entry | None:
         manifest = sealed["manifest"]
         if sealed["checksum"] != digest(manifest) or manifest["checksums"] != _checksums(folder):
             return None
-        return _map(folder, manifest)
+        return _map(folder, [Tally(*tally) for tally in manifest["tallies"]], manifest["checksums"])
     except (OSError, ValueError, KeyError, TypeError):
         return None
 
@@ -130,17 +136,18 @@ def _create(folder: Path, stream: Iterable[Document | Notice]) -> Entry:
     shutil.rmtree(folder, ignore_errors=True)
     folder.mkdir(exist_ok=True)
     try:
-        manifest = {"tallies": _write_arrays(folder, stream), "checksums": _checksums(folder)}
+        tallies, checksums = _write_arrays(folder, stream), _checksums(folder)
+        manifest = {"tallies": [astuple(tally) for tally in tallies], "checksums": checksums}
         (folder / "manifest.json").write_text(
             json.dumps({"manifest": manifest, "checksum": digest(manifest)})
         )
     except BaseException:
         shutil.rmtree(folder, ignore_errors=True)
         raise
-    return _map(folder, manifest)
+    return _map(folder, tallies, checksums)
 
 
-def _write_arrays(folder: Path, stream: Iterable[Document | Notice]) -> list[tuple[Any, ...]]:
+def _write_arrays(folder: Path, stream: Iterable[Document | Notice]) -> list[Tally]:
     counts: Counter[tuple[str, bool]] = Counter()
     first_places: dict[tuple[str, bool], tuple[int, int]] = {}
     with ExitStack() as stack:
@@ -165,18 +172,17 @@ def _write_arrays(folder: Path, stream: Iterable[Document | Notice]) -> list[tup
                 latest = np.array([(start, label_start, item.line, length, targets, item.file)], INDEX)
             tokens.write(item.tokens.astype(TOKEN).tobytes())
         index.write(latest.tobytes())
-    return [(*kind, count, *first_places[kind]) for kind, count in counts.items()]
+    return [Tally(*kind, count, *first_places[kind]) for kind, count in counts.items()]
 
 
 def _checksums(folder: Path) -> dict[str, str]:
     return {name: file_digest(folder / name) for name in _ARRAYS}
 
 
-def _map(folder: Path, manifest: dict[str, Any]) -> Entry:
+def _map(folder: Path, tallies: Iterable[Tally], checksums: dict[str, str]) -> Entry:
     def array(name: str) -> np.ndarray:
         if not (folder / name).stat().st_size:  # an empty file cannot be mapped
             return np.zeros(0, _ARRAYS[name])
         return np.asarray(np.memmap(folder / name, _ARRAYS[name], mode="r"))
 
-    tallies = tuple(Tally(*tally) for tally in manifest["tallies"])
-    return Entry(array("tokens"), array("labels"), array("index"), tallies, manifest["checksums"])
+    return Entry(folder, array("tokens"), array("labels"), array("index"), tuple(tallies), checksums)

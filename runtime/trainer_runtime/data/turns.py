@@ -9,55 +9,47 @@ from collections.abc import Callable, Collection
 from contextlib import suppress
 from functools import cached_property
 from itertools import takewhile
-from typing import Any
 
+from trainer_runtime.data.dialect import (
+    ANSWER,
+    ASK,
+    ASK_AGAIN,
+    EARLIER,
+    REPLY,
+    SYSTEM,
+    TOOLS,
+    USE_TOOL,
+    Dialect,
+    Tools,
+)
 from trainer_runtime.data.messages import Message
 from trainer_runtime.data.problems import BadRecord
-from trainer_runtime.data.sandbox import Rendering, Template
+from trainer_runtime.data.sandbox import Rendering
 from trainer_runtime.data.tokenizer import Span
 
-Tools = list[dict[str, Any]]
 Turns = dict[int, list[Span]]  # by the index of the assistant's message
 Method = Callable[[list[Message], Tools, Rendering], Turns]
 
 # A header and a turn agree in whole markers and words: `<think>` and `<tool_call>` share nothing.
 _UNIT = re.compile(r"<[^<>\s]*>|\[[^\[\]\s]*\]|\w+|.", re.DOTALL)
 
-_CALL = {"id": "abc123xyz", "type": "function", "function": {"name": "Xcall", "arguments": {"key": "Xvalue"}}}
-_PARAMETERS = {"type": "object", "properties": {"key": {"type": "string", "description": "A key."}}}
-_TOOLS = [{"type": "function", "function": {"name": "Xcall", "description": "A.", "parameters": _PARAMETERS}}]
-_SYSTEM = {"role": "system", "content": "Xsystem"}
-_ASK, _ASK_AGAIN = {"role": "user", "content": "Xask"}, {"role": "user", "content": "Xagain"}
-_EARLIER, _ANSWER = {"role": "assistant", "content": "Xearlier"}, {"role": "assistant", "content": "Xanswer"}
-_USE_TOOL = {"role": "assistant", "content": "", "tool_calls": [_CALL]}
-_REPLY = {"role": "tool", "content": "Xreply", "tool_call_id": _CALL["id"], "name": "Xcall"}
 # What may come before an assistant's turn, by the role of the last message.
 _BEFORE: dict[str | None, list[Message]] = {
     None: [],
-    "system": [_SYSTEM],
-    "user": [_ASK],
-    "assistant": [_ASK, _EARLIER],
-    "tool": [_ASK, _USE_TOOL, _REPLY],
+    "system": [SYSTEM],
+    "user": [ASK],
+    "assistant": [ASK, EARLIER],
+    "tool": [ASK, USE_TOOL, REPLY],
 }
 
 
-def with_reasoning(message: Message, reasoning: str) -> Message:
-    """Under each name that templates read it by."""
-    return {**message, "reasoning_content": reasoning, "reasoning": reasoning, "thinking": reasoning}
-
-
 class TurnFinder:
-    """For one template with one set of variables."""
-
-    def __init__(self, template: Template, variables: dict[str, Any], stops: Collection[str]) -> None:
-        self._template, self._variables = template, variables
+    def __init__(self, dialect: Dialect, stops: Collection[str]) -> None:
+        self.dialect = dialect
+        self._render = dialect.render
         self._stop = re.compile("|".join(map(re.escape, stops)) or "(?!)")
         self._headers: dict[str | None, str] = {}
         self._methods: dict[bool, Method] = {}
-
-    def render(self, messages: list[Message], tools: Tools, prompt: bool = False) -> Rendering:
-        fixed = {"tools": tools or self._variables.get("tools"), "add_generation_prompt": prompt}
-        return self._template.render(messages, {"documents": None, **self._variables, **fixed})
 
     def find(self, messages: list[Message], tools: Tools, rendering: Rendering) -> Turns:
         with_tools = any(message["role"] == "tool" for message in messages)
@@ -66,25 +58,20 @@ class TurnFinder:
         return self._methods[with_tools](messages, tools, rendering)
 
     @cached_property
-    def reads_reasoning(self) -> bool:
-        with suppress(BadRecord):
-            return "Xthought" in self.render([_ASK, with_reasoning(_ANSWER, "Xthought")], []).text
-        return False
-
-    @cached_property
     def ends_with_a_stop(self) -> bool:
         with suppress(BadRecord):
-            return bool(self._stop.search(self.render([_ASK, _ANSWER], []).text.partition("Xanswer")[2]))
+            return bool(self._stop.search(self._render([ASK, ANSWER], []).text.partition("Xanswer")[2]))
         return True
 
     def _choose_method(self, with_tools: bool) -> Method:
-        sample = [_ASK, _EARLIER, _ASK_AGAIN, *([_USE_TOOL, _REPLY] if with_tools else []), _ANSWER]
-        tools = _TOOLS if with_tools else []
+        tool_use = [self.dialect.adapt(USE_TOOL), REPLY] if with_tools else []
+        sample = [ASK, EARLIER, ASK_AGAIN, *tool_use, ANSWER]
+        tools = TOOLS if with_tools else []
         try:
-            rendering = self.render(sample, tools)
+            rendering = self._render(sample, tools)
         except BadRecord:  # it wants chats of some other shape, so there is nothing to test with
             return self._choose_method(False) if with_tools else self._by_loops
-        expected = [text for text in ("Xearlier", "Xanswer") if text in rendering.text]
+        expected = ["Xearlier", "Xanswer"] if "Xearlier" in rendering.text else ["Xanswer"]
         for method in (self._by_markers, self._by_loops, self._by_prefixes):
             with suppress(BadRecord):
                 turns = method(sample, tools, rendering).values()
@@ -98,10 +85,15 @@ class TurnFinder:
         turns: Turns = {}
         in_order = iter(_assistants(messages))
         for owner, (start, end) in rendering.marked:
-            if not self._stop.search(rendering.text, start, end):
+            if not self._markers_hold_the_stop:
                 end = self._past_stop(rendering.text, end)
             turns.setdefault(next(in_order, -1) if owner is None else owner, []).append((start, end))
         return turns
+
+    @cached_property
+    def _markers_hold_the_stop(self) -> bool:
+        rendering = self._render([ASK, ANSWER], [])
+        return any(self._stop.search(rendering.text, *span) for _, span in rendering.marked)
 
     def _by_loops(self, messages: list[Message], tools: Tools, rendering: Rendering) -> Turns:
         turns: Turns = {}
@@ -119,11 +111,11 @@ class TurnFinder:
         turns: Turns = {}
         text = rendering.text
         for index in _assistants(messages):
-            before = self.render(messages[:index], tools).text
-            through = self.render(messages[: index + 1], tools).text
+            before = self._render(messages[:index], tools).text
+            through = self._render(messages[: index + 1], tools).text
             if not (text.startswith(before) and text.startswith(through)):
                 raise _unreadable()
-            prompt = self.render(messages[:index], tools, prompt=True).text
+            prompt = self._render(messages[:index], tools, prompt=True).text
             start = len(before) + _agreement(prompt[len(before) :], through[len(before) :])
             turns[index] = [(start, self._end_of_turn(text, start, len(through)))]
         return turns
@@ -140,16 +132,19 @@ class TurnFinder:
         return self._headers[previous_role]
 
     def _learn_header(self, before: list[Message]) -> str:
-        tools = _TOOLS if _REPLY in before else []
-        after = [] if _ASK in before else [_ASK]  # some templates insist on a question
-        rendering = self.render([*before, _ANSWER, *after], tools)
+        tools = TOOLS if REPLY in before else []
+        before = [self.dialect.adapt(message) for message in before]
+        after = [] if ASK in before else [ASK]  # some templates insist on a question
+        rendering = self._render([*before, ANSWER, *after], tools)
         if len(before) not in rendering.written:
             raise _unreadable()
         start = rendering.written[len(before)][0][0]
         lead_in = rendering.text[start:].partition("Xanswer")[0]
+        if not before:  # with no message, a template skips what it writes before the first
+            return lead_in
         with suppress(BadRecord):
-            prompt = self.render(before, tools, prompt=True).text
-            if prompt.startswith(rendering.text[:start]) and prompt != self.render(before, tools).text:
+            prompt = self._render(before, tools, prompt=True).text
+            if prompt.startswith(rendering.text[:start]) and prompt != self._render(before, tools).text:
                 header = prompt[start:]
                 if not header or header[: _agreement(header, lead_in)].strip():
                     return header
@@ -158,7 +153,7 @@ class TurnFinder:
     @cached_property
     def _closings(self) -> list[str]:
         """What follows the words of an earlier turn, and of the last one."""
-        rendering = self.render([_ASK, _EARLIER, _ASK_AGAIN, _ANSWER], [])
+        rendering = self._render([ASK, EARLIER, ASK_AGAIN, ANSWER], [])
         if not (1 in rendering.written and 3 in rendering.written):
             return [rendering.text.partition("Xanswer")[2]]
         turns = (rendering.text[slice(*rendering.written[index][-1])] for index in (1, 3))

@@ -1,0 +1,154 @@
+"""Published files and templates, with transformers run live as the oracle."""
+
+import io
+import json
+import re
+
+import numpy as np
+import pyarrow
+import pyarrow.parquet
+import pytest
+
+from tests.support.corpora import (
+    CHAT_FILES,
+    backend,
+    call,
+    documents,
+    load,
+    say,
+    short_chat,
+    smollm2_tokenizer,
+    target_texts,
+    texts,
+    tool_chat,
+    write_qwen_tokenizer,
+    write_tokenizer,
+)
+from tests.support.shared import shared_file
+
+transformers = pytest.importorskip("transformers")
+ROLES = {"human": "user", "gpt": "assistant", "observation": "tool"}
+
+
+@pytest.fixture(params=["qwen3.8", "smollm2"])
+def published(request, tmp_path):
+    return write_qwen_tokenizer(tmp_path / "qwen") if request.param == "qwen3.8" else smollm2_tokenizer()
+
+
+def oracle(folder):
+    """Not AutoTokenizer, which replaces tokenizer.json's pre-tokenizer with its own for some classes."""
+    return transformers.PreTrainedTokenizerFast.from_pretrained(folder)
+
+
+def expected_ids(tokenizer, record, **variables):
+    ids = tokenizer.apply_chat_template(record["messages"], tools=record.get("tools") or None, **variables)
+    return ids["input_ids"]
+
+
+def records_of(name):
+    text = shared_file(f"data/{name}").read_text(encoding="utf-8")
+    return json.loads(text) if name.endswith(".json") else [json.loads(line) for line in text.splitlines()]
+
+
+def as_transformers_wants(record):
+    if "conversations" in record:
+        messages = [
+            say("assistant", "", tool_calls=[call(**json.loads(turn["value"]))])
+            if turn["from"] == "function_call"
+            else say(ROLES[turn["from"]], turn["value"])
+            for turn in record["conversations"]
+        ]
+        tools = [{"type": "function", "function": function} for function in json.loads(record["tools"])]
+        return {"messages": messages, "tools": tools}
+    for message in record["messages"]:
+        message.setdefault("content", "")
+        for function in (it["function"] for it in message.get("tool_calls", ())):
+            function["arguments"] = json.loads(function["arguments"])
+    return record
+
+
+def test_published_chats_have_its_ids_and_fill_rows(published):
+    corpus = load([shared_file(f"data/{name}") for name in CHAT_FILES], published)
+    records = [as_transformers_wants(record) for name in CHAT_FILES for record in records_of(name)]
+    tokenizer = oracle(published)
+    for record, (tokens, _) in zip(records, documents(corpus), strict=True):
+        np.testing.assert_array_equal(tokens, expected_ids(tokenizer, record))
+
+    turn = re.compile(r"<\|im_start\|>assistant\n(?:<think>\n)?(.*?<\|im_end\|>)", re.DOTALL)
+    answers = [answer.lstrip() for text in texts(corpus, published) for answer in turn.findall(text)]
+    for text, answer in zip(target_texts(corpus, published), answers, strict=True):
+        assert text.lstrip() == answer
+
+    for shuffle in (False, True):
+        all_but_the_emptiest = sorted(corpus.pack(shuffle).epoch().num_tokens)[1:]
+        assert np.mean(all_but_the_emptiest) >= 0.98 * 32768
+
+
+@pytest.mark.parametrize("name", CHAT_FILES)
+def test_published_chats_survive_parquet(read, tmp_path, name):
+    folder, file = write_qwen_tokenizer(tmp_path / "qwen"), io.BytesIO()
+    pyarrow.parquet.write_table(pyarrow.Table.from_pylist(records_of(name)), file)
+    assert read(file.getvalue(), folder).fingerprint == load(shared_file(f"data/{name}"), folder).fingerprint
+
+
+def test_the_novel_has_the_ids_of_its_whole_text():
+    path, folder = shared_file("data/pride_and_prejudice.txt"), smollm2_tokenizer()
+    ids = [token for tokens, _ in documents(load(path, folder, seq_len=512)) for token in tokens]
+    text = path.read_text(encoding="utf-8-sig").rstrip("\n") + "\n<|im_end|>"
+    np.testing.assert_array_equal(ids, backend(folder).encode(text).ids)
+
+
+@pytest.mark.parametrize(
+    ("variables", "first_target"),
+    [
+        ({}, "A greeting.\n</think>\n\nGood morning.<|im_end|>"),
+        ({"reasoning_effort": "low", "preserve_thinking": False}, "Good morning.<|im_end|>"),
+        ({"enable_thinking": False}, "A greeting.\n</think>\n\nGood morning.<|im_end|>"),
+    ],
+)
+def test_qwens_template_with_reasoning_and_tools(read, tmp_path, variables, first_target):
+    folder = write_qwen_tokenizer(tmp_path / "qwen")
+    inline = tool_chat()
+    for message in inline["messages"]:
+        if thought := message.pop("reasoning_content", None):
+            message["content"] = f"<think>\n{thought}\n</think>\n\n{message['content']}"
+    corpus = read([tool_chat(), inline], folder, chat_template_kwargs=variables)
+    expected = expected_ids(oracle(folder), tool_chat(), **variables)
+    assert [tokens for tokens, _ in documents(corpus)] == [expected, expected]
+    targets = target_texts(corpus, folder)
+    assert (len(targets), targets[0], targets[3]) == (
+        8,
+        first_target,
+        "Done.\n</think>\n\nSafe trip.<|im_end|>",
+    )
+    assert targets[1].count("<tool_call>") == 2
+    assert not re.search("tool_response|leaves at|im_start", "".join(targets))
+
+
+def test_the_think_block_that_a_server_writes_is_not_a_target(read, tmp_path):
+    folder = write_qwen_tokenizer(tmp_path / "qwen")
+    corpus = read([short_chat()], folder, chat_template_kwargs={"enable_thinking": False})
+    assert target_texts(corpus, folder) == ["It is 12 degrees.<|im_end|>"]
+
+
+def test_its_jinja_extensions_filters_and_globals(read, model):
+    template = """{{ strftime_now('%Y') | length }} {{ pad_token }} {{ documents is none }} {{ mood }}
+    {{ tools | tojson }} {{ {'b': '<é>', 'a': 1} | tojson(indent=1, sort_keys=true, ensure_ascii=true) }}
+    {% for m in messages %}
+        {% if m.role == 'system' %}{% continue %}{% elif loop.index > 8 %}{% break %}{% endif %}
+        {% if m.role == 'assistant' %}
+            {% generation %}{% set mood = 'hidden' %}{{ m.reasoning_content }}{{ m.content + eos_token }}
+            {% endgeneration %}
+        {% else %}
+            {{- m.content }} {{ mood }}
+        {% endif %}
+    {% endfor %}
+    """
+    write_tokenizer(model, chat_template=template)
+    [(tokens, labels)] = documents(read([tool_chat()], chat_template_kwargs={"mood": "calm"}))
+    record = tool_chat()
+    expected = oracle(model).apply_chat_template(
+        record["messages"], tools=record["tools"], mood="calm", return_assistant_tokens_mask=True
+    )
+    assert tokens == expected["input_ids"]
+    assert [int(label != -100) for label in labels] == expected["assistant_masks"]
