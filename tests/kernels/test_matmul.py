@@ -13,6 +13,8 @@ from tests.support.operators import (
     run_operator,
 )
 from trainer_compiler.ops.matmul import Matmul
+from trainer_compiler.ops.matmul_sm90 import HopperMatmul
+from trainer_compiler.ops.product_schedule import Schedule
 from trainer_compiler.ops.swiglu_matmul import SwigluGradMatmul, SwigluMatmul
 
 DIRECTIONS = {"forward": Matmul(), "input": Matmul(False, False), "weight": Matmul(True, False, widen=True)}
@@ -49,6 +51,27 @@ def test_hopper_product(backend, sizes, add, direction):
     if not operator.widen:
         (exact,) = operator.reference([array.astype("f8") for array in inputs])
         assert np.mean(out == bf16(exact)) > 0.98, "the sum and the addend must be rounded together, once"
+
+
+@pytest.mark.parametrize(
+    ("backend", "sizes"),
+    [("emulator", (8, 520, 2056)), pytest.param("gpu", (1032, 3592, 4104), marks=GPU.marks)],
+)
+@pytest.mark.parametrize("add", [False, True])
+def test_a_weight_gradient_whose_last_patches_are_summed_in_parts(backend, sizes, add):
+    def in_parts(*arguments):
+        product = HopperMatmul(*arguments)
+        assert product.parts > 1 and 0 < product.schedule.leftover < product.schedule.patches
+        return product
+
+    operator = DIRECTIONS["weight"]
+    check_operator(operator, operands(operator, *sizes, add), backend, implementation=in_parts)
+
+
+def test_only_a_round_that_would_leave_clusters_idle_is_cut():
+    assert Schedule.of(5120, 6144, 32768, clusters=66).best_parts() == 3
+    assert Schedule.of(14336, 5120, 32768, clusters=66).best_parts() == 1
+    assert Schedule.of(256, 256, 64, clusters=66).best_parts() == 1
 
 
 @on_both_backends

@@ -12,17 +12,18 @@ from trainer_compiler.ops.implementation import (
     Kernel,
     Op,
     Tensors,
-    ceil_div,
     implements,
 )
 from trainer_compiler.ops.matmul import Matmul
+from trainer_compiler.ops.product_schedule import PATCH, STEP_DEPTH, Schedule
 from trainer_runtime.program import Copy, TensorMap, Zero
 from trainer_runtime.tensor import ITEM_BYTES, Tensor
 
 # As in product_loop.cuh.
-CLUSTER, BLOCK_ROWS, PATCH, STEP_DEPTH = 2, 128, 256, 64
+CLUSTER, BLOCK_ROWS = 2, 128
 TRAY_ROWS, TRAY_BYTES = 16, 128
 THREADS, SHARED_BYTES = 3 * WARPGROUP_SIZE, 225 << 10
+HEADER = "sm90/matmul.cuh"
 NORMAL, FIRST, LAST = 0x1000000000000000, 0x12F0000000000000, 0x14F0000000000000
 
 
@@ -38,6 +39,14 @@ class HopperProduct(Implementation[Op]):
     band = 8
     evict = NORMAL, NORMAL
 
+    @property
+    def layout(self) -> Matmul:
+        raise NotImplementedError
+
+    @property
+    def schedule(self) -> Schedule:
+        return Schedule.of(*self.layout.sizes(self.inputs), self.target.multiprocessors // CLUSTER)
+
     def obstacle(self) -> str | None:
         if self.inputs[0].dtype != "bf16":
             return "multiplies only bf16"
@@ -49,47 +58,69 @@ class HopperProduct(Implementation[Op]):
     def workspace(self) -> Sequence[Type]:
         return (Type("i32", (1,)),)
 
+    def order(self) -> dict[str, int]:
+        schedule = self.schedule
+        return {"down": schedule.down, "across": schedule.across, "steps": schedule.steps, "band": self.band}
+
     def product_calls(
         self,
-        function: str,
         header: str,
-        layout: Matmul,
+        function: str,
         config: Mapping[str, bool],
         inputs: Tensors,
         workspace: Tensors,
         epilogue: Mapping[str, TensorMap | int],
     ) -> list[Call]:
-        (next_ticket,) = workspace
-        rows, columns, depth = layout.sizes(self.inputs)
-        down, across = ceil_div(rows, PATCH), ceil_div(columns, PATCH)
+        transposes = {"transpose_a": self.layout.transpose_a, "transpose_b": self.layout.transpose_b}
+        kernel = Kernel(
+            header, f"sm90::{function}", {**transposes, **config}, THREADS, SHARED_BYTES, cluster=CLUSTER
+        )
         # A block fetches 128 rows of op(a) and 128 columns of op(b) for a step.
         along, crosswise = (BLOCK_ROWS, STEP_DEPTH), (STEP_DEPTH, BLOCK_ROWS)
-        config = {"transpose_a": layout.transpose_a, "transpose_b": layout.transpose_b, **config}
-        kernel = Kernel(header, f"sm90::{function}", config, THREADS, SHARED_BYTES, cluster=CLUSTER)
         launch = kernel.launch(
-            CLUSTER * min(down * across, self.target.multiprocessors // CLUSTER),
-            a=tile_map(inputs[0], *(crosswise if layout.transpose_a else along)),
-            b=tile_map(inputs[1], *(along if layout.transpose_b else crosswise)),
-            next_ticket=next_ticket,
-            patches_down=down,
-            patches_across=across,
-            steps=ceil_div(depth, STEP_DEPTH),
-            band=self.band,
+            CLUSTER * self.schedule.clusters,
+            a=tile_map(inputs[0], *(crosswise if self.layout.transpose_a else along)),
+            b=tile_map(inputs[1], *(along if self.layout.transpose_b else crosswise)),
+            next_ticket=workspace[0],
+            **self.order(),
             a_evict=self.evict[0],
             b_evict=self.evict[1],
             **epilogue,
         )
-        return [Zero(next_ticket), launch]
+        return [Zero(workspace[0]), launch]
 
 
 @implements(Matmul)
 class HopperMatmul(HopperProduct[Matmul]):
+    @property
+    def layout(self) -> Matmul:
+        return self.operator
+
+    @property
+    def parts(self) -> int:
+        """Only an fp32 result can be summed in parts without being rounded twice."""
+        return self.schedule.best_parts() if self.operator.widen else 1
+
+    def workspace(self) -> Sequence[Type]:
+        spares = self.schedule.leftover * (self.parts - 1)
+        return (*super().workspace(), *([Type("f32", (spares * PATCH, PATCH))] if spares else []))
+
     def calls(self, inputs: Tensors, outputs: Tensors, workspace: Tensors) -> Sequence[Call]:
-        (out,), add, widen = outputs, len(inputs) == 3, self.operator.widen
-        addend = inputs[2] if add else out
-        config = {"widen": widen, "add": add}
-        maps = {"addend": tray_map(addend), "out": tray_map(out)}
-        calls = self.product_calls(
-            "matmul", "sm90/matmul.cuh", self.operator, config, inputs, workspace, maps
-        )
-        return [Copy(addend, out), *calls] if widen and addend != out else calls
+        (out,), config = outputs, {"add": len(inputs) == 3}
+        addend = inputs[2] if config["add"] else out
+        if not self.operator.widen:
+            maps = {"addend": tray_map(addend), "out": tray_map(out)}
+            return self.product_calls(HEADER, "matmul", config, inputs, workspace, maps)
+
+        cut, spares = (self.schedule.leftover, workspace[1]) if self.parts > 1 else (0, out)
+        cuts = {"cut": cut, "parts": self.parts}
+        epilogue: dict[str, TensorMap | int] = {**cuts, "out": tray_map(out), "spares": tray_map(spares)}
+        calls: list[Call] = [Copy(addend, out)] if addend != out else []
+        calls += self.product_calls(HEADER, "wide_matmul", config, inputs, workspace, epilogue)
+        if cut:
+            adder, (rows, columns) = Kernel(HEADER, "sm90::add_parts", {}, threads=256), out.shape
+            grid = PATCH * PATCH * ITEM_BYTES["f32"] // (adder.threads * TMA_ALIGNMENT), cut
+            calls.append(
+                adder.launch(grid, **self.order(), **cuts, spares=spares, out=out, rows=rows, columns=columns)
+            )
+        return calls

@@ -83,18 +83,22 @@ def _halves(gate_up: Tensor) -> tuple[TensorMap, TensorMap]:
 
 @implements(SwigluMatmul)
 class HopperSwigluMatmul(HopperProduct[SwigluMatmul]):
+    layout = FORWARD
+
     def calls(self, inputs: Tensors, outputs: Tensors, workspace: Tensors) -> Sequence[Call]:
         keep, hidden = self.operator.keep_gate_up, tray_map(outputs[0])
         gate, up = _halves(outputs[1]) if keep else (hidden, hidden)
         width = outputs[0].shape[1]
         epilogue: dict[str, TensorMap | int] = {"width": width, "hidden": hidden, "gate": gate, "up": up}
         config = {"keep_gate_up": keep}
-        return self.product_calls("swiglu_matmul", HEADER, FORWARD, config, inputs, workspace, epilogue)
+        return self.product_calls(HEADER, "swiglu_matmul", config, inputs, workspace, epilogue)
 
 
 @implements(SwigluGradMatmul)
 class HopperSwigluGradMatmul(HopperProduct[SwigluGradMatmul]):
+    layout = INPUT_GRADIENT
+
     def calls(self, inputs: Tensors, outputs: Tensors, workspace: Tensors) -> Sequence[Call]:
         (gate, up), (dgate, dup) = _halves(inputs[2]), _halves(outputs[0])
         maps = {"gate": gate, "up": up, "dgate": dgate, "dup": dup, "hidden": tray_map(outputs[1])}
-        return self.product_calls("swiglu_grad_matmul", HEADER, INPUT_GRADIENT, {}, inputs, workspace, maps)
+        return self.product_calls(HEADER, "swiglu_grad_matmul", {}, inputs, workspace, maps)

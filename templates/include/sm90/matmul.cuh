@@ -56,13 +56,14 @@ struct WideResult {
   using Element = float;
   static constexpr int width = Tray<float>::columns, strips = kColumns / width;
   static constexpr int late = 5, early = strips - late, pauses = Add ? late + strips : late;
-  const CUtensorMap& out;
+  const CUtensorMap &out, &spares;
   Accumulator<16, width> held[late];
 
   TC_DEVICE void send(Trays<float>& trays, Place place, int index, Accumulator<16, width> strip) {
     trays.await_sent<1>();
     store(trays.tiles[index % 2].view(), strip);
-    trays.send<Add>(index % 2, out, place.row, place.column + index * width);
+    if (place.spare < 0) trays.send<Add>(index % 2, out, place.row, place.column + index * width);
+    else trays.send(index % 2, spares, place.spare * kPatchRows + place.row % kPatchRows, index * width);
   }
 
   template <class Pause>
@@ -104,9 +105,38 @@ TC_DEVICE void matmul(const CUtensorMap& a, const CUtensorMap& b, int* next_tick
                       int patches_across, int steps, int band, int64_t a_evict, int64_t b_evict, const CUtensorMap& addend,
                       const CUtensorMap& out) {
   using namespace product;
-  const Problem problem{a, b, next_ticket, patches_down, patches_across, steps, band, kColumns, kHalf, Evict(a_evict), Evict(b_evict)};
-  if constexpr (Config::widen) run<Config>(problem, WideResult<Config::add>{out});
-  else run<Config>(problem, RoundedResult<Config::add>{{}, addend, out});
+  const Problem problem{a, b, next_ticket, {patches_down, patches_across, steps, band}, kColumns, kHalf, Evict(a_evict), Evict(b_evict)};
+  run<Config>(problem, RoundedResult<Config::add>{{}, addend, out});
+}
+
+template <class Config>
+TC_DEVICE void wide_matmul(const CUtensorMap& a, const CUtensorMap& b, int* next_ticket, int patches_down,
+                           int patches_across, int steps, int band, int64_t a_evict, int64_t b_evict, int cut, int parts,
+                           const CUtensorMap& out, const CUtensorMap& spares) {
+  using namespace product;
+  const Schedule schedule{patches_down, patches_across, steps, band, cut, parts};
+  run<Config>({a, b, next_ticket, schedule, kColumns, kHalf, Evict(a_evict), Evict(b_evict)}, WideResult<Config::add>{out, spares});
+}
+
+// Completes the patches that were cut: block (x, y) takes some rows of the y-th, a thread 16 bytes of one.
+template <class Config>
+TC_DEVICE void add_parts(int patches_down, int patches_across, int steps, int band, int cut, int parts,
+                         Matrix<const float> spares, Matrix<float> out, int rows, int columns) {
+  using namespace product;
+  constexpr int size = kVectorBytes / sizeof(float), per_row = kColumns / size;
+  const Schedule schedule{patches_down, patches_across, steps, band, cut, parts};
+  const Job job = schedule.patch(schedule.whole() + blockIdx.y);
+  const int down = (blockIdx.x * Config::threads + threadIdx.x) / per_row, right = threadIdx.x % per_row * size;
+  const int row = job.down * kPatchRows + down, column = job.across * kColumns + right;
+  if (row >= rows || column >= columns) return;
+  float sums[size], terms[size];
+  load(sums, out.row(row) + column);
+  for (int spare = blockIdx.y; spare < cut * (parts - 1); spare += cut) {
+    load(terms, spares.row(spare * kPatchRows + down) + right);
+#pragma unroll
+    for (int i = 0; i < size; ++i) sums[i] += terms[i];
+  }
+  store(out.row(row) + column, sums);
 }
 
 }  // namespace tc::sm90

@@ -8,12 +8,14 @@
 // small pieces between the steps of the next one, while the tensor cores are busy.
 #pragma once
 
+#include "sm90/product_schedule.cuh"
 #include "sm90/tile.cuh"
 
 namespace tc::sm90::product {
 
 constexpr int kCluster = 2, kConsumers = 2, kConsumerWarps = 4 * kConsumers, kStages = 4;
 constexpr int kRows = 64 * kConsumers, kColumns = 256, kHalf = kColumns / kCluster, kStepDepth = 64;
+constexpr int kPatchRows = kCluster * kRows;
 constexpr int kProducerRegisters = 24, kConsumerRegisters = 240;
 
 using Sums = Accumulator<16, kColumns>;
@@ -21,17 +23,19 @@ using Sums = Accumulator<16, kColumns>;
 struct Problem {
   const CUtensorMap &a, &b;
   int* next_ticket;  // zero at the launch
-  int patches_down, patches_across, steps;
-  int band;  // rows of patches that are worked through together, so that their part of a stays in L2
+  Schedule schedule;
   int patch_stride, half_stride;  // in the columns of op(b): between patches, and between a patch's halves
   Evict a_evict, b_evict;
 };
 
-// Where a block's, or a warp's, part of a patch starts.
+// Where a block's, or a warp's, part of a job starts in the result.
 struct Place {
-  int row, column;
-  TC_DEVICE bool exists() const { return row >= 0; }
+  int row, column, spare;
 };
+
+TC_DEVICE Place place_of(Job job, const Problem& problem) {
+  return {(job.down * kCluster + ptx::cluster_rank()) * kRows, job.across * problem.patch_stride, job.spare};
+}
 
 // A consumer warp's own room for its epilogue: two tiles of 16 rows of 128 bytes.
 template <class T>
@@ -49,16 +53,6 @@ struct Storage {
   Ring<1> tickets;
   int ticket;
 };
-
-// Bands are walked column by column, and every other one from right to left.
-TC_DEVICE Place place_of(int ticket, const Problem& problem) {
-  if (ticket >= problem.patches_down * problem.patches_across) return {-1, 0};
-  const uint32_t per_band = problem.band * problem.patches_across;
-  const uint32_t band = ticket / per_band, within = ticket % per_band, top = band * problem.band;
-  const uint32_t height = min(problem.band, problem.patches_down - int(top));
-  const int across = band % 2 ? problem.patches_across - 1 - within / height : within / height;
-  return {int((top + within % height) * kCluster + ptx::cluster_rank()) * kRows, across * problem.patch_stride};
-}
 
 // For the producing thread. The first block draws a ticket for both.
 template <class Config>
@@ -79,12 +73,14 @@ TC_DEVICE void produce(Storage<Config>& shared, const Problem& problem) {
   const int rank = ptx::cluster_rank();
   Cursor<kStages> at;
   for (Cursor<1> turn;; turn.advance()) {
-    const Place place = place_of(draw_ticket(shared, problem, turn), problem);
-    if (!place.exists()) return;
+    const Job job = problem.schedule.job(draw_ticket(shared, problem, turn));
+    if (job.steps == 0) return;
+    const Place place = place_of(job, problem);
     shared.tickets.release_in_block(turn, 0);
     const int column = place.column + rank * problem.half_stride;
+    const int end = (job.first_step + job.steps) * kStepDepth;
 #pragma unroll 1
-    for (int k = 0; k < problem.steps * kStepDepth; k += kStepDepth, at.advance()) {
+    for (int k = job.first_step * kStepDepth; k < end; k += kStepDepth, at.advance()) {
       auto& [a, b] = shared.stages[at.stage];
       Barrier& landed = shared.ring.acquire(at, a.bytes + b.bytes);
       if constexpr (Config::transpose_b) {
@@ -189,20 +185,20 @@ TC_DEVICE void consume(Storage<Config>& shared, const Problem& problem, Epilogue
   using Element = typename Epilogue::Element;
   Trays<Element> trays{reinterpret_cast<Tray<Element>*>(shared.trays[warp]), shared.tray_filled[warp]};
   Steps<Config> steps{shared, warp};
-  const int pace = max(1, problem.steps / (Epilogue::pauses + 1));
-  Place previous{-1, 0};
+  Place previous{-1};
   for (Cursor<1> turn;; turn.advance()) {
     shared.tickets.wait(turn);
-    Place place = place_of(__shfl_sync(kAllLanes, shared.ticket, 0), problem);
-    const int count = place.exists() ? problem.steps : 0;
-    if (place.exists() && lane_index() == 0) shared.tickets.release_in_block(turn, 0);
+    const Job job = problem.schedule.job(__shfl_sync(kAllLanes, shared.ticket, 0));
+    if (job.steps > 0 && lane_index() == 0) shared.tickets.release_in_block(turn, 0);
 
-    const auto pause = [&] { steps.run_until(min(steps.done + pace, count)); };
-    if (previous.exists()) epilogue.drain(trays, previous, pause);
-    if (!place.exists()) break;
+    const int pace = max(1, job.steps / (Epilogue::pauses + 1));
+    const auto pause = [&] { steps.run_until(min(steps.done + pace, job.steps)); };
+    if (previous.row >= 0) epilogue.drain(trays, previous, pause);
+    if (job.steps == 0) break;
+    Place place = place_of(job, problem);
     place.row += 16 * warp;
     epilogue.prepare(trays, place, pause);
-    steps.finish(count);
+    steps.finish(job.steps);
     epilogue.hold(trays, place, steps.sums);
     previous = place;
   }

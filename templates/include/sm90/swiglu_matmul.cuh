@@ -96,7 +96,7 @@ TC_DEVICE void swiglu_matmul(const CUtensorMap& a, const CUtensorMap& b, int* ne
                              int patches_across, int steps, int band, int64_t a_evict, int64_t b_evict, int width, const CUtensorMap& hidden,
                              const CUtensorMap& gate, const CUtensorMap& up) {
   using namespace product;
-  const Problem problem{a, b, next_ticket, patches_down, patches_across, steps, band, kHalf, width, Evict(a_evict), Evict(b_evict)};
+  const Problem problem{a, b, next_ticket, {patches_down, patches_across, steps, band}, kHalf, width, Evict(a_evict), Evict(b_evict)};
   run<Config>(problem, SwigluResult<Config::keep_gate_up>{{}, hidden, gate, up});
 }
 
@@ -107,7 +107,7 @@ TC_DEVICE void swiglu_grad_matmul(const CUtensorMap& a, const CUtensorMap& b, in
                                   const CUtensorMap& gate, const CUtensorMap& up, const CUtensorMap& dgate,
                                   const CUtensorMap& dup, const CUtensorMap& hidden) {
   using namespace product;
-  const Problem problem{a, b, next_ticket, patches_down, patches_across, steps, band, kColumns, kHalf, Evict(a_evict), Evict(b_evict)};
+  const Problem problem{a, b, next_ticket, {patches_down, patches_across, steps, band}, kColumns, kHalf, Evict(a_evict), Evict(b_evict)};
   run<Config>(problem, SwigluGradResult{{}, gate, up, dgate, dup, hidden});
 }
 

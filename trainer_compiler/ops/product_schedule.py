@@ -1,0 +1,49 @@
+"""How the Hopper matrix product's work is divided. sm90/product_schedule.cuh follows these numbers."""
+
+from __future__ import annotations
+
+from dataclasses import dataclass
+
+from trainer_compiler.ops.implementation import ceil_div
+
+PATCH, STEP_DEPTH = 256, 64
+MOST_PARTS = 8
+# In steps: what a part costs beyond its products, and what the kernel that adds parts up costs.
+PART_OVERHEAD, ADDING_OVERHEAD = 4, 12
+LEAST_GAIN = 0.01
+
+
+@dataclass(frozen=True)
+class Schedule:
+    """Patches of the result, each summed over `steps` steps, for a card that runs `clusters` at a time."""
+
+    down: int
+    across: int
+    steps: int
+    clusters: int
+
+    @classmethod
+    def of(cls, rows: int, columns: int, depth: int, clusters: int) -> Schedule:
+        return cls(ceil_div(rows, PATCH), ceil_div(columns, PATCH), ceil_div(depth, STEP_DEPTH), clusters)
+
+    @property
+    def patches(self) -> int:
+        return self.down * self.across
+
+    @property
+    def leftover(self) -> int:
+        """The patches of a last round in which some clusters have none."""
+        return self.patches % self.clusters
+
+    def duration(self, parts: int) -> int:
+        """In steps, if each leftover patch is summed in `parts` parts."""
+        rounds = ceil_div(self.leftover * parts, self.clusters)
+        last = rounds * (ceil_div(self.steps, parts) + PART_OVERHEAD) + (ADDING_OVERHEAD if parts > 1 else 0)
+        return self.patches // self.clusters * self.steps + last
+
+    def best_parts(self) -> int:
+        best = 1
+        for parts in range(2, min(MOST_PARTS, self.steps) + 1):
+            if self.duration(parts) < (1 - LEAST_GAIN) * self.duration(best):
+                best = parts
+        return best
