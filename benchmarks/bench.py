@@ -12,7 +12,8 @@ import numpy as np
 from benchmarks.cases import Case, Output, Random
 from tests.support.compare import relative_error
 from tests.support.lowering import Lowered, candidates, load_kernels, lower, target_of
-from trainer_compiler.ops.implementation import Target
+from trainer_compiler.emit.sources import Sources
+from trainer_compiler.ops.implementation import Kernel, Target
 from trainer_compiler.ops.matmul import LibraryMatmul, Matmul
 from trainer_runtime.devices.cuda.binding import Binder
 from trainer_runtime.devices.cuda.driver import Step, call, cu
@@ -38,8 +39,8 @@ def normal_block(seed: int) -> np.ndarray:
 
 
 class Bench:
-    def __init__(self, seconds: float) -> None:
-        self.gpu, self.seconds = Gpu(), seconds
+    def __init__(self, seconds: float, busy_multiprocessors: int = 0) -> None:
+        self.gpu, self.seconds, self.busy_multiprocessors = Gpu(), seconds, busy_multiprocessors
         self.target = target_of(self.gpu)
 
     @contextmanager
@@ -89,6 +90,27 @@ class Bench:
         turns = itertools.cycle(steps)
         times = self.gpu.run([lambda stream: next(turns)(stream)], repeats * len(steps))
         return np.reshape(times, (repeats, -1))[repeats // 4 :].mean(axis=0)
+
+    @contextmanager
+    def contended(self) -> Iterator[None]:
+        """Keeps `busy_multiprocessors` from other work. Nothing within may wait for the whole card."""
+        if not self.busy_multiprocessors:
+            yield
+            return
+        stop, sources = self.gpu.allocate_pinned(4), Sources()
+        kernel = Kernel("../../benchmarks/occupy.cuh", "occupy", {}, 1, self.target.shared_bytes)
+        launch = sources.launch(
+            kernel.launch(self.busy_multiprocessors, stop=Tensor("host", 0, "i32", (1,), 1))
+        )
+        binder = Binder(self.gpu, {"host": stop.ctypes.data})
+        load_kernels(binder, Lowered((), (), (), (launch,), sources, 0), self.target)
+        stop[:] = 0
+        binder.bind(launch)(self.gpu.new_stream())
+        try:
+            yield
+        finally:
+            stop[:] = 1
+            self.gpu.synchronize()
 
     @cached_property
     def copy_bytes_per_second(self) -> float:

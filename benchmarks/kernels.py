@@ -63,7 +63,8 @@ def measure(bench: Bench, case: Case, small: Case | None, rounds: int, with_peer
             first = first or samples
             errors[label] = reference, max(map(relative_error, samples, first))
         # Candidates take turns, so that the card's drift falls on all alike.
-        times = [{label: bench.time(steps[label]) for label in steps} for _ in range(rounds)]
+        with bench.contended():
+            times = [{label: bench.time(steps[label]) for label in steps} for _ in range(rounds)]
     for label, lowered in lowerings.items():
         seconds = np.mean([each[label] for each in times], axis=0)
         show(label, seconds.sum(), *errors[label])
@@ -87,6 +88,9 @@ def measure(bench: Bench, case: Case, small: Case | None, rounds: int, with_peer
 @click.option("--reference-tokens", type=click.IntRange(0), default=256, show_default=True, help="0: skip.")
 @click.option("--seconds", default=1.0, show_default=True, help="How long each timing runs.")
 @click.option("--rounds", type=click.IntRange(1), default=1, show_default=True, help="Timings to average.")
+@click.option(
+    "--busy", type=click.IntRange(0, 64), default=0, help="Multiprocessors to withhold from candidates."
+)
 @click.option("--peers/--no-peers", default=True, help="Time other libraries too, where they are installed.")
 @click.option("--compile-only", is_flag=True, help="Cache the CUBINs for Hopper; needs no GPU.")
 def main(
@@ -95,6 +99,7 @@ def main(
     reference_tokens: int,
     seconds: float,
     rounds: int,
+    busy: int,
     peers: bool,
     compile_only: bool,
 ) -> None:
@@ -113,7 +118,7 @@ def main(
             compile_case(case)
         return
     sys.stdout.reconfigure(line_buffering=True)
-    bench = Bench(seconds)
+    bench = Bench(seconds, busy)
     print(f"{bench.gpu.name}, {tokens} tokens, copying {bench.copy_bytes_per_second / 1e9:.0f} GB/s")
     print(ROW.format(*HEADINGS))
     wrong = [name for name, case in cases.items() if not measure(bench, case, small.get(name), rounds, peers)]
