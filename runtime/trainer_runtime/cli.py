@@ -9,7 +9,7 @@ from typing import Any, NoReturn
 
 import click
 
-from trainer_runtime.checking.command import check
+from trainer_runtime.checking.command import check, check_on_a_new_card
 from trainer_runtime.checkpoints.opening import export_checkpoint
 from trainer_runtime.command import run_command
 from trainer_runtime.data import DataOptions, with_data_options
@@ -69,6 +69,9 @@ def trainer() -> None:
 @click.option("--output-dir", type=Folder(), required=True, help="For metrics, checkpoints and final/.")
 @config_option
 @click.option("--dry-run", is_flag=True, help="Print the rows, updates, time and disk needed, and stop.")
+@click.option(
+    "--skip-check", is_flag=True, help="Do not run `check` first on a card that is new to the project."
+)
 @with_training_options
 @with_data_options
 @hosting_options
@@ -80,6 +83,7 @@ def train(
     data: tuple[str, ...],
     output_dir: Path,
     dry_run: bool,
+    skip_check: bool,
     options: TrainingOptions,
     data_options: DataOptions,
     hosting: Hosting,
@@ -87,6 +91,8 @@ def train(
     """Fine-tune a model, and write it to OUTPUT_DIR/final."""
     output = OutputFolder(output_dir)
     run = commands.prepare_run(package.program, model, from_scratch, data, output, options, data_options)
+    if not (dry_run or skip_check):
+        check_on_a_new_card(package)
     return commands.train(package, run, hosting, dry_run)
 
 

@@ -7,6 +7,7 @@ from functools import cached_property
 from pathlib import Path
 
 from trainer_runtime import program_file
+from trainer_runtime.manifest import verify_package
 from trainer_runtime.program import Program
 from trainer_runtime.rank import References
 
@@ -18,4 +19,7 @@ class Package:
 
     @cached_property
     def program(self) -> Program:
-        return program_file.load(self.folder)
+        program = program_file.load(self.folder)
+        if program.kernels:
+            verify_package(self.folder)  # a damaged CUBIN can load, and then compute wrongly
+        return program

@@ -33,6 +33,7 @@ SETTINGS = (
 # finite or the update has no targets; weights and moments are then untouched.
 OUTCOME = ("loss", "grad_norm", "applied")
 NO_TARGET = -100
+TRIAL_TOKENS, TRIAL_VOCABULARY = 400, 512
 
 
 @dataclass(frozen=True, slots=True)
@@ -254,6 +255,21 @@ class Buffer:
 
 
 @dataclass(frozen=True, slots=True)
+class Trial:
+    """For `check`: windows of a Compute's tensors, on which its reference with `attributes` holds alone.
+
+    That is so for a row whose tokens are below TRIAL_VOCABULARY, whose first TRIAL_TOKENS are whole
+    documents, and which has no target after them.
+    """
+
+    entry: Entry
+    index: int
+    attributes: dict[str, Any]
+    inputs: tuple[Tensor, ...]
+    outputs: tuple[Tensor, ...]
+
+
+@dataclass(frozen=True, slots=True)
 class Program:
     job: Job
     model: Model
@@ -264,3 +280,4 @@ class Program:
     kernels: tuple[Kernel, ...]
     entries: dict[Entry, tuple[Instruction, ...]]
     algorithms: dict[str, int] = field(default_factory=dict)  # cuBLASLt candidates that tuning chose
+    trials: tuple[Trial, ...] = ()

@@ -27,6 +27,12 @@ def _array(address, size, dtype=ctypes.c_float):
     return np.ctypeslib.as_array((dtype * size).from_address(address))
 
 
+def _copy_rows(rows, stream):
+    for row in range(rows.Height):
+        target, source = int(rows.dstDevice) + row * rows.dstPitch, int(rows.srcDevice) + row * rows.srcPitch
+        ctypes.memmove(target, source, rows.WidthInBytes)
+
+
 class FakeDriver:
     def __init__(self, monkeypatch):
         self.version, self.count, self.capability, self.free = 13000, 1, (9, 0), 10**9
@@ -85,6 +91,7 @@ class FakeDriver:
             "cuModuleLoadData": lambda _: cu.CUmodule(1),
             "cuModuleGetFunction": lambda _, name: self._name(cu.CUfunction, name.decode()),
             "cuMemcpyAsync": self._queued(lambda to, source, size, _: ctypes.memmove(to, source, size)),
+            "cuMemcpy2DAsync": self._queued(_copy_rows),
             "cuMemsetD8Async": self._queued(lambda to, byte, size, _: ctypes.memset(to, byte, size)),
             "cuStreamWriteValue32": self._queued(
                 lambda _, to, v, __: ctypes.memmove(to, struct.pack("I", v), 4)

@@ -13,6 +13,7 @@ from trainer_compiler.ir import Operator, Type
 from trainer_compiler.ops.embedding import Embedding, EmbeddingGrad
 from trainer_compiler.ops.matmul import Matmul
 from trainer_compiler.ops.optimizer import AdamW, CastShard, Sum
+from trainer_compiler.ops.pointwise import Pointwise
 from trainer_runtime.program import TRIAL_TOKENS, TRIAL_VOCABULARY, Compute, Entry, Launch, Program, Trial
 from trainer_runtime.tensor import Tensor
 
@@ -49,8 +50,8 @@ def _trial(program: Program, entry: Entry, index: int, compute: Compute) -> Tria
             inputs[2:] = [_start(addend, TRIAL_VOCABULARY) for addend in compute.inputs[2:]]
         case CastShard():
             operator, inputs = replace(operator, ranks=1), [_start(t, SHARD_WINDOW) for t in compute.inputs]
-        case AdamW():
-            inputs = [_start(tensor, SHARD_WINDOW) for tensor in compute.inputs]
+        case AdamW() | Pointwise():
+            inputs = [_start(t, SHARD_WINDOW if len(t.shape) == 1 else TRIAL_TOKENS) for t in compute.inputs]
         case Sum():
             inputs = list(compute.inputs)
     types = operator.infer([Type(tensor.dtype, tensor.shape) for tensor in inputs])

@@ -34,6 +34,15 @@ _DTYPES = {
 }
 
 
+def nccl_version() -> str:
+    """Loads the library, or says how to get it."""
+    try:
+        code = nccl.get_version()
+    except RuntimeError as error:
+        raise UserError(f"NCCL did not load ({str(error).splitlines()[0]}). {_REMEDY}") from error
+    return f"{code // 10000}.{code // 100 % 100}.{code % 100}"
+
+
 def configure(index: int, one_node: bool, share_gpu: bool) -> None:
     """NCCL reads its settings from the environment, where the user's own take precedence."""
     # Sums made inside an NVLink switch have no promised order.
@@ -61,10 +70,7 @@ class Nccl(GpuTransport):
         self._binder, self._peers, self._in_lockstep = binder, peers, in_lockstep
         self.carries_messages = carries_messages
         self._communicator = None
-        try:
-            nccl.get_version()
-        except RuntimeError as error:
-            raise UserError(f"NCCL did not load ({str(error).splitlines()[0]}). {_REMEDY}") from error
+        nccl_version()
         ticket = bytes(self._call(nccl.get_unique_id)) if peers.index == 0 else b""
         ticket = bytearray(peers.gather("NCCL's start", ticket)[0])
         with peers.waiting():

@@ -14,7 +14,7 @@ from trainer_runtime.devices.cpu_debug import Saboteur
 from trainer_runtime.errors import UserError
 from trainer_runtime.program import Collective, Compute, Entry, Instruction, Program, Transfer
 from trainer_runtime.rank import References, check_values
-from trainer_runtime.tensor import Tensor
+from trainer_runtime.tensor import NUMPY_DTYPES, Tensor
 
 
 class CpuRank:
@@ -67,6 +67,9 @@ class CpuRank:
     def copy(self, source: Tensor, destination: Tensor) -> None:
         self._view(destination)[...] = self._view(source)
 
+    def run_one(self, entry: Entry, index: int) -> None:
+        self._execute(self.program.entries[entry][index])
+
     def profile(self, entry: Entry) -> dict[int, tuple[float, float]]:
         """Runs an entry point, and gives the start and the seconds of its work, by instruction index."""
         spans, origin = {}, time.perf_counter()
@@ -99,7 +102,7 @@ class CpuRank:
     def _input(self, tensor: Tensor) -> np.ndarray:
         values = self._view(tensor)
         values.flags.writeable = False
-        return values.astype(np.float32) if tensor.dtype == "bf16" else values
+        return widened(values)
 
     def _store(self, compute: Compute, results: Sequence[np.ndarray]) -> None:
         # A result that is a view of an input must not change when an earlier one is stored over that input.
@@ -109,3 +112,8 @@ class CpuRank:
             if np.shape(result) != tensor.shape:
                 raise ValueError(f"{compute.label} gave the shape {np.shape(result)}, not {tensor.shape}")
             self._view(tensor)[...] = result
+
+
+def widened(values: np.ndarray) -> np.ndarray:
+    """As a reference takes them."""
+    return values.astype(np.float32) if values.dtype == NUMPY_DTYPES["bf16"] else values

@@ -81,6 +81,12 @@ def speaks() -> bool:
     return place is None or place.rank == 0
 
 
+def without_launcher(environment: Mapping[str, str]) -> dict[str, str]:
+    """For a process that this one starts, and that is not a rank of its job."""
+    ranks = {launcher.rank for launcher in _LAUNCHERS}
+    return {name: value for name, value in environment.items() if name not in ranks}
+
+
 def _host(environment: Mapping[str, str], launcher: _Launcher, size: int) -> str:
     if environment.get("MASTER_ADDR"):
         return environment["MASTER_ADDR"]

@@ -34,6 +34,9 @@ class LoneRank(Rank, Protocol):
 
     def copy(self, source: Tensor, destination: Tensor) -> None: ...
 
+    def run_one(self, entry: Entry, index: int) -> None:
+        """Queues one instruction that is neither a record nor a wait."""
+
     def profile(self, entry: Entry) -> Spans: ...
 
     def algorithms(self) -> dict[str, str]:

@@ -117,6 +117,9 @@ class GpuRank:
     def copy(self, source: Tensor, destination: Tensor) -> None:
         self.binder.bind(Copy(source, destination))(self._stream)
 
+    def run_one(self, entry: Entry, index: int) -> None:
+        self._schedules[entry].issue_one(index)
+
     def profile(self, entry: Entry) -> dict[int, tuple[float, float]]:
         """Runs an entry point, and gives the start and the seconds of its work, by instruction index."""
         spans = self._schedules[entry].issue_timed()

@@ -29,6 +29,10 @@ class Schedule:
     def issue(self) -> None:
         _issue(self._steps)
 
+    def issue_one(self, index: int) -> None:
+        """On the compute stream. Work that is issued so, in the list's order, needs no events."""
+        self._steps[index][0](self._main)
+
     def issue_timed(self) -> Callable[[], dict[int, tuple[float, float]]]:
         """Once all has run, the function returned gives the start and the seconds of each piece of work."""
         gpu = self._binder.gpu

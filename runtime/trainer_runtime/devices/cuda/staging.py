@@ -3,11 +3,13 @@
 from __future__ import annotations
 
 from collections.abc import Callable, Iterator
+from dataclasses import replace
 
 import numpy as np
 
 from trainer_runtime.devices.cuda.binding import Binder
 from trainer_runtime.devices.cuda.driver import Event, Stream, call, cu
+from trainer_runtime.program import Copy
 from trainer_runtime.tensor import NUMPY_DTYPES, Tensor
 
 BLOCK_BYTES = 8 << 20
@@ -25,36 +27,47 @@ class Staging:
         self._block = self._used = 0
 
     def write(self, tensor: Tensor, values: np.ndarray) -> None:
-        for address, part in self._parts(tensor, np.ascontiguousarray(values)):
-            staged = self._reserve(part.size)
-            staged[:] = part
-            self._copy(address, staged.ctypes.data, part.size)
+        for part, held in _parts(tensor, values):
+            staged = self._reserve(part)
+            staged[...] = held
+            self._copy(self._as_tensor(staged, part), part)
 
     def read(self, tensor: Tensor) -> np.ndarray:
         values = np.empty(tensor.shape, NUMPY_DTYPES[tensor.dtype])
-        for address, part in self._parts(tensor, values):
-            staged = self._reserve(part.size)
-            self._copy(staged.ctypes.data, address, part.size)
+        for part, held in _parts(tensor, values):
+            staged = self._reserve(part)
+            self._copy(part, self._as_tensor(staged, part))
             self._wait(self._last_use[self._block])
-            part[:] = staged
+            held[...] = staged
         return values
 
-    def _parts(self, tensor: Tensor, values: np.ndarray) -> Iterator[tuple[int, np.ndarray]]:
-        """Runs of bytes that are contiguous on the card and fit in a block, each with its address."""
-        runs = values.reshape(1 if tensor.contiguous else tensor.row_count, -1).view(np.uint8)
-        for index, run in enumerate(runs):
-            address = self._binder.address(tensor) + index * tensor.pitch_bytes
-            for start in range(0, run.size, BLOCK_BYTES):
-                yield address + start, run[start : start + BLOCK_BYTES]
-
-    def _reserve(self, size: int) -> np.ndarray:
-        start = self._used + -self._used % ALIGNMENT
+    def _reserve(self, part: Tensor) -> np.ndarray:
+        size, start = part.row_count * part.row_bytes, self._used + -self._used % ALIGNMENT
         if start + size > BLOCK_BYTES:
             self._block, start = (self._block + 1) % BLOCKS, 0
             self._wait(self._last_use[self._block])
         self._used = start + size
-        return self._blocks[self._block, start : self._used]
+        return np.ndarray(part.shape, NUMPY_DTYPES[part.dtype], self._blocks[self._block].data, start)
 
-    def _copy(self, destination: int, source: int, size: int) -> None:
-        call(cu.cuMemcpyAsync, destination, source, size, self._stream)
+    def _as_tensor(self, staged: np.ndarray, part: Tensor) -> Tensor:
+        return self._binder.tensor_at(staged.ctypes.data, replace(part, pitch=part.shape[-1]))
+
+    def _copy(self, source: Tensor, destination: Tensor) -> None:
+        self._binder.bind(Copy(source, destination))(self._stream)
         call(cu.cuEventRecord, self._last_use[self._block], self._stream)
+
+
+def _parts(tensor: Tensor, values: np.ndarray) -> Iterator[tuple[Tensor, np.ndarray]]:
+    """Pieces that each fit in a block, with their places in `values`."""
+    columns = min(tensor.shape[-1], BLOCK_BYTES // values.itemsize)
+    rows = BLOCK_BYTES // (columns * values.itemsize)
+    for left in range(0, tensor.shape[-1], columns):
+        strip = tensor.columns(left, min(left + columns, tensor.shape[-1]))
+        if values.ndim == 1:
+            yield strip, values[left : left + columns]
+            continue
+        for top in range(0, tensor.row_count, rows):
+            yield (
+                strip.rows(top, min(top + rows, tensor.row_count)),
+                values[top : top + rows, left : left + columns],
+            )

@@ -1,0 +1,1 @@
+"""`check`: whether this package, this machine and their collectives are fit to train."""

@@ -1,0 +1,120 @@
+"""Runs the package's own Program at full size, and compares its trials with the NumPy references.
+
+Each reference is given the very inputs that the kernel had, so an error is that kernel's alone.
+"""
+
+from __future__ import annotations
+
+import math
+from collections.abc import Iterator, Sequence
+from dataclasses import asdict
+from functools import partial
+
+import numpy as np
+from tqdm import tqdm
+
+from trainer_runtime.checking.findings import Finding
+from trainer_runtime.devices.cpu import widened
+from trainer_runtime.package import Package
+from trainer_runtime.program import (
+    NO_TARGET,
+    SETTINGS,
+    TRIAL_TOKENS,
+    TRIAL_VOCABULARY,
+    Compute,
+    Launch,
+    Record,
+    Trial,
+    Wait,
+)
+from trainer_runtime.rank import References
+from trainer_runtime.rehearsal.stage import LoneRank, run_alone
+from trainer_runtime.rehearsal.weights import fill_weights
+from trainer_runtime.tensor import NUMPY_DTYPES
+from trainer_runtime.training.options import TrainingOptions
+
+# Relative, over a whole result. Rounding to bf16 gives about 0.002, and a chain of such products 0.005.
+TOLERANCE = 0.02
+# So large that a wrong step shows in the weights.
+LEARNING_RATE = 0.01
+# Of the sampled tokens: one alone, one short of a chunk, and one that spans several tiles.
+DOCUMENT_STARTS = (0, 1, 64, TRIAL_TOKENS)
+
+
+def check_kernels(package: Package) -> Iterator[Finding]:
+    assert package.references is not None
+    errors = run_alone(package, partial(run_trials, package.references), cuda_graphs=False)
+    for compute, error in errors:
+        if not error <= TOLERANCE:
+            kernels = ", ".join(call.kernel for call in compute.calls if isinstance(call, Launch))
+            detail = f"off by {error:.2g} of its reference in `{compute.label}` ({kernels or 'library call'})"
+            yield Finding("FAILED", compute.operator, f"{detail}. {_avoidance(compute)}")
+            return  # what follows has been fed its results
+    worst, error = max(errors, key=lambda pair: pair[1])
+    summary = (
+        f"{len(errors)} trials at full size agree with NumPy; {worst.operator} differs most, by {error:.2g}"
+    )
+    yield Finding("ok", "kernels", summary)
+
+
+def _avoidance(compute: Compute) -> str:
+    library = not any(isinstance(call, Launch) for call in compute.calls)
+    return f"A build with `--kernels {'emitted' if library else 'portable'}` may avoid it."
+
+
+def run_trials(references: References, rank: LoneRank) -> list[tuple[Compute, float]]:
+    program, errors = rank.program, []
+    trials = {(trial.entry, trial.index): trial for trial in program.trials}
+    fill_weights(rank, seed=0)
+    _write_row(rank)
+    with tqdm(desc="Checking kernels", total=len(trials), unit="trial", disable=None, leave=False) as bar:
+        for entry in ("micro_step", "update", "evaluate"):
+            for index, instruction in enumerate(program.entries[entry]):
+                if (entry, index) in trials and isinstance(instruction, Compute):
+                    errors.append(
+                        (instruction, _run_trial(rank, trials[entry, index], instruction, references))
+                    )
+                    bar.update()
+                elif not isinstance(instruction, Record | Wait):
+                    rank.run_one(entry, index)
+    return errors
+
+
+@np.errstate(all="ignore")
+def _run_trial(rank: LoneRank, trial: Trial, compute: Compute, references: References) -> float:
+    inputs = [widened(rank.read(tensor)) for tensor in trial.inputs]
+    for tensor in trial.outputs:
+        if all(tensor.buffer != source.buffer for source in compute.inputs):
+            # Or a kernel that wrote nothing would pass on what an earlier one left there.
+            rank.write(tensor, np.full(tensor.shape, np.nan, NUMPY_DTYPES[tensor.dtype]))
+    rank.run_one(trial.entry, trial.index)
+    expected = references(compute.operator, trial.attributes, inputs)
+    return max(map(_relative_error, (widened(rank.read(tensor)) for tensor in trial.outputs), expected))
+
+
+def _relative_error(actual: np.ndarray, expected: np.ndarray) -> float:
+    difference, scale = _norm(actual - expected), _norm(expected)
+    if not math.isfinite(difference + scale):
+        return math.inf
+    return difference / scale if scale else math.inf if difference else 0.0
+
+
+def _norm(values: np.ndarray) -> float:
+    """In float64, because the squares of small gradients underflow."""
+    flat = values.reshape(-1)
+    return math.sqrt(np.einsum("i,i", flat, flat, dtype=np.float64))
+
+
+def _write_row(rank: LoneRank) -> None:
+    ports, length = rank.program.ports, rank.program.job.seq_len
+    positions, random = np.arange(length), np.random.default_rng(0)
+    vocabulary = rank.program.model.vocab_size
+    bounds: Sequence[int] = [*(start for start in DOCUMENT_STARTS if start < length), length]
+    document = np.searchsorted(bounds, positions, side="right")
+    targets = np.where(positions < TRIAL_TOKENS, random.integers(vocabulary, size=length), NO_TARGET)
+    settings = asdict(TrainingOptions(learning_rate=LEARNING_RATE))
+    settings |= {"step": 1, "num_targets": min(length, TRIAL_TOKENS)}
+    rank.write(ports.tokens, random.integers(min(vocabulary, TRIAL_VOCABULARY), size=length, dtype=np.int32))
+    rank.write(ports.targets, targets.astype(np.int32))
+    rank.write(ports.documents, np.take(bounds, [document - 1, document]).astype(np.int32))
+    rank.write(ports.settings, np.array([settings[name] for name in SETTINGS], np.float64))

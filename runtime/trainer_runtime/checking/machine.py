@@ -1,0 +1,63 @@
+"""Versions and free memory, beside what the package needs."""
+
+from __future__ import annotations
+
+import platform
+from collections.abc import Iterator
+
+import numpy as np
+
+from trainer_runtime import __version__
+from trainer_runtime.checking.findings import Finding
+from trainer_runtime.devices.host_memory import free_host_bytes, require_host_memory
+from trainer_runtime.manifest import verify_package
+from trainer_runtime.package import Package
+from trainer_runtime.program import Compute, Gemm, Program
+
+
+def check_package(package: Package) -> Iterator[Finding]:
+    system = f"Python {platform.python_version()}, NumPy {np.__version__}, {platform.platform()}"
+    yield Finding("ok", "runtime", f"{__version__} on {system}")
+    files, job = verify_package(package.folder), package.program.job
+    built = f"{package.program.model.name} for {job.ranks}x{job.card}, {job.seq_len} tokens, {job.precision}"
+    yield Finding("ok", "package", f"{built}; {files} checksums match")
+
+
+def check_cpu(program: Program) -> Iterator[Finding]:
+    yield _host_memory(program.job.ranks * sum(program.arena_bytes.values()), "build a smaller job")
+
+
+def check_gpus(program: Program) -> Iterator[Finding]:
+    from trainer_runtime.devices.cuda.binding import Binder
+    from trainer_runtime.devices.cuda.driver import call, count_gpus, cu
+    from trainer_runtime.devices.cuda.gpu import Gpu, require_gpus
+
+    require_gpus(1)
+    version, found, ranks = call(cu.cuDriverGetVersion), count_gpus(), program.job.ranks
+    yield Finding("ok", "driver", f"CUDA {version // 1000}.{version % 1000 // 10}")
+    if found < ranks:
+        yield Finding("warning", "GPUs", f"{found} here for {ranks} ranks: training needs more nodes")
+    needed = program.arena_bytes["device"]
+    for ordinal in range(min(found, ranks)):
+        with Gpu(ordinal) as gpu:
+            gpu.require_fit(program.job, needed)
+            memory = f"{gpu.free_bytes() / 1e9:.1f} GB free, {needed / 1e9:.1f} GB needed"
+            yield Finding("ok", f"GPU {ordinal}", f"{gpu.name}, {memory}")
+            if ordinal == 0 and _uses_cublas(program):
+                yield Finding("ok", "cuBLASLt", str(Binder(gpu, {}).products.version))
+    if ranks > 1:
+        from trainer_runtime.collectives.over_nccl import nccl_version
+
+        yield Finding("ok", "NCCL", nccl_version())
+    yield _host_memory(min(found, ranks) * program.arena_bytes["host"], "build with a smaller --host-memory")
+
+
+def _host_memory(needed: int, remedy: str) -> Finding:
+    require_host_memory(needed, "This node", remedy)
+    free = "an unknown amount" if (known := free_host_bytes()) is None else f"{known / 1e9:.1f} GB"
+    return Finding("ok", "host memory", f"{free} free, {needed / 1e9:.1f} GB needed")
+
+
+def _uses_cublas(program: Program) -> bool:
+    computes = (item for item in program.entries["micro_step"] if isinstance(item, Compute))
+    return any(isinstance(call, Gemm) for compute in computes for call in compute.calls)
