@@ -35,7 +35,7 @@ def test_the_base_model_learns_a_novel(tmp_path):
     name, novel, seq_len = "HuggingFaceTB/SmolLM2-135M", shared_file("data/pride_and_prejudice.txt"), 512
     source, output = model_folder(name), tmp_path / "out"
     built = Trainer(build_package(name, tmp_path / "trainer", seq_len=seq_len))
-    flags = {"max_steps": 20, "learning_rate": 1e-4, "eval_fraction": 0.02, "eval_on_start": True}
+    flags = {"max_steps": 20, "learning_rate": 3e-5, "eval_fraction": 0.02, "eval_on_start": True}
     built.run("train", model=name, data=novel, output_dir=output, **flags).succeeded()
     first, last = (line["eval_loss"] for line in metrics(output) if "eval_loss" in line)
 
@@ -49,7 +49,11 @@ def test_the_base_model_learns_a_novel(tmp_path):
     )
     assert abs(first - theirs) < 1e-3
     assert last < first - 0.02
-    assert abs(exported - last) < 5e-3  # final/ is rounded to the source's bf16
+    # final/ is rounded to the source's bf16, so its loss is not `last`.
+    data = write_records(tmp_path / "held_out.jsonl", [{"input_ids": ids} for ids in documents])
+    ours = built.run("eval", model=output / "final", data=data).succeeded().json["eval_loss"]
+    print(json.dumps({"final/": ours}))
+    assert abs(ours - exported) < 1e-3 and ours < first
 
 
 def test_the_instruct_model_gives_the_taught_answers_and_stops(tmp_path):

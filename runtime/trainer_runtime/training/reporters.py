@@ -56,7 +56,11 @@ class WeightsAndBiases:
         import wandb
 
         self._run = wandb.init(
-            id=description["id"], resume="allow", dir=str(output.path), config=description["recipe"]
+            id=description["id"],
+            resume="allow",
+            dir=str(output.path),
+            config=description["recipe"],
+            allow_val_change=True,
         )
         # Its own step cannot go back, as ours does when a run resumes.
         self._run.define_metric("*", step_metric=_WANDB_STEP)
