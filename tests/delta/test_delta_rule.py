@@ -28,17 +28,13 @@ A100_SHARED_BYTES = 163 << 10
 on_each_tier = pytest.mark.parametrize("tier", ["portable", "sm90"])
 
 
-def varied(workspace_limit=2**31, **card):
-    """A runner that gives the tier's implementation less workspace, or another card."""
+def run_in_little_memory(operator, arrays, backend, tier):
+    """A key head at a time, and with the two stages that an A100 has room for."""
 
-    def runner(operator, arrays, backend, tier):
-        def make(operator, types, target):
-            kind = type(candidates(operator, types, target, tier)[0])
-            return kind(operator, types, replace(target, **card), workspace_limit)
+    def make(operator, types, target):
+        return candidates(operator, types, replace(target, shared_bytes=A100_SHARED_BYTES), tier)[0]
 
-        return run_operator(operator, arrays, backend, implementation=make)
-
-    return runner
+    return run_operator(replace(operator, workspace_bytes=0), arrays, backend, implementation=make)
 
 
 def check(inputs, backend, tier, sizes=(128, 128), negligible=()):
@@ -155,7 +151,7 @@ def test_the_bits_depend_on_neither_the_run_nor_the_memory(backend, tier):
     again = partial(run_kernels, random_inputs(documents(200, 70), 2, 6), backend, tier)
     first = again()
     assert_same_bits(first, again())
-    assert_same_bits(first, again(runner=varied(workspace_limit=0, shared_bytes=A100_SHARED_BYTES)))
+    assert_same_bits(first, again(runner=run_in_little_memory))
 
 
 @on_both_backends
@@ -184,10 +180,9 @@ def backward_types(tokens=32768, key_heads=16, value_heads=48, head=128):
 
 @pytest.mark.parametrize("limit", [3 * 10**9, 10**9, 2 * 10**8])
 def test_the_workspace_keeps_to_its_limit(limit):
-    operator, types = DeltaRuleBackward(128, 128), backward_types()
-    for default in candidates(operator, types, HOPPER):
-        workspace = type(default)(operator, types, HOPPER, limit).workspace()
-        assert limit / 2 < sum(buffer.nbytes for buffer in workspace) <= limit
+    able = candidates(DeltaRuleBackward(128, 128, limit), backward_types(), HOPPER)
+    sizes = {each.tier: sum(buffer.nbytes for buffer in each.workspace()) for each in able}
+    assert limit / 2 < sizes["portable"] == sizes["sm90"] <= limit
 
 
 def test_shapes_and_cards_out_of_reach_have_no_candidate():

@@ -14,7 +14,6 @@ from trainer_compiler.ops.implementation import (
     Call,
     Implementation,
     Kernel,
-    Target,
     Tensors,
     ceil_div,
     implements,
@@ -29,7 +28,6 @@ GATE_VECTORS = 8  # in a chunk's record
 KIB = 1024
 SQUARE_BYTES = CHUNK * CHUNK * 2
 MOST_STAGES = 3
-WORKSPACE_LIMIT = 3 << 29
 # The backward pass finds dbeta as (dv . errors) / beta, so it takes a lower beta, even 0, for this.
 LOWEST_BETA = 2.0**-64
 
@@ -49,13 +47,6 @@ class _DeltaKernels(Implementation[Rule]):
     header: ClassVar[str]
     key_dims: ClassVar[tuple[int, ...]]
     copier_threads: ClassVar[int]
-
-    def __init__(
-        self, operator: Rule, inputs: Sequence[Type], target: Target, workspace_limit: int = WORKSPACE_LIMIT
-    ) -> None:
-        """The heads are taken in passes, as few as fit `workspace_limit` bytes; the least is one key head."""
-        super().__init__(operator, inputs, target)
-        self.workspace_limit = workspace_limit
 
     def tiles(self, matrix: Tensor) -> Tensor | TensorMap:
         """A matrix, as this tier's copies take it."""
@@ -87,9 +78,9 @@ class _DeltaKernels(Implementation[Rule]):
 
     @property
     def key_heads(self) -> int:
-        """Of one pass."""
+        """Of one pass. The heads are taken in as few equal passes as fit the workspace."""
         each = sum(buffer.nbytes for buffer in self.workspace_for(self.chunks * self.group))
-        most = min(self.all_key_heads, max(1, self.workspace_limit // each))
+        most = min(self.all_key_heads, max(1, self.operator.workspace_bytes // each))
         return next(heads for heads in range(most, 0, -1) if self.all_key_heads % heads == 0)
 
     @property
@@ -260,7 +251,7 @@ class _Hopper(_DeltaKernels[Rule]):
     tier = "sm90"
     header = "sm90/delta_rule.cuh"
     key_dims = (128,)
-    copier_threads = 32
+    copier_threads = 64
 
     def obstacle(self) -> str | None:
         return hopper_obstacle(self.target) or super().obstacle()

@@ -10,6 +10,9 @@ import numpy as np
 from trainer_compiler.ir import Builder, Gradients, Node, Operator, Type, require, wide
 from trainer_compiler.ops.delta_chunks import CHUNK, ChunkedDeltaRule
 
+# What the kernels' scratch buffers may take, if one key head's fit in it. Results do not depend on it.
+WORKSPACE_BYTES = 1_500_000_000
+
 
 @dataclass(frozen=True)
 class DeltaRule(Operator):
@@ -21,6 +24,7 @@ class DeltaRule(Operator):
 
     key_dim: int
     value_dim: int
+    workspace_bytes: int = WORKSPACE_BYTES
 
     def infer(self, inputs: Sequence[Type]) -> Sequence[Type]:
         q, k, v, beta, g, documents = inputs
@@ -39,7 +43,8 @@ class DeltaRule(Operator):
     def gradient(self, builder: Builder, node: Node, gradients: Gradients) -> Gradients:
         dout = gradients[0]
         assert dout is not None
-        return *builder.apply(DeltaRuleBackward(self.key_dim, self.value_dim), *node.inputs, dout), None
+        backward = DeltaRuleBackward(self.key_dim, self.value_dim, self.workspace_bytes)
+        return *builder.apply(backward, *node.inputs, dout), None
 
     def flops(self, inputs: Sequence[Type]) -> int:
         """Three products with the state, and the lower triangles of four within the chunk."""
@@ -53,6 +58,7 @@ class DeltaRuleBackward(Operator):
 
     key_dim: int
     value_dim: int
+    workspace_bytes: int = WORKSPACE_BYTES
 
     @property
     def forward(self) -> DeltaRule:

@@ -41,25 +41,30 @@ using State = Accumulator<16, Config::key_dim>;
 using Values = Accumulator<16, kChunk>;  // a warp's value features, by tokens
 using PackedValues = Operand<16, kChunk>;
 
-// x * factors[token] + y.
-TC_DEVICE Values scaled(Values x, const float* factors, Values y) {
+// A lane's part of a gate. Shared memory is slow to answer while products read it, so each is loaded well
+// before its use.
+struct Factors {
+  float at[kChunk / 8][2];
+
+  TC_DEVICE explicit Factors(const float* gate) {
 #pragma unroll
-  for (int block = 0; block < kChunk / 8; ++block) {
-    float pair[2];
-    load(pair, factors + x.column(block));
-#pragma unroll
-    for (int i = 0; i < 4; ++i) x.at[0][block][i] = fmaf(x.at[0][block][i], pair[i % 2], y.at[0][block][i]);
+    for (int block = 0; block < kChunk / 8; ++block) load(at[block], gate + Values::column(block));
   }
+
+  TC_DEVICE Values operator*(Values x) const {
+#pragma unroll
+    for (int i = 0; i < kChunk / 2; ++i) x.at[0][i / 4][i % 4] *= at[i / 4][i % 2];
+    return x;
+  }
+};
+
+TC_DEVICE Values operator+(Values x, const Values& y) {
+#pragma unroll
+  for (int i = 0; i < kChunk / 2; ++i) x.at[0][i / 4][i % 4] += y.at[0][i / 4][i % 4];
   return x;
 }
 
-TC_DEVICE Values scaled(const Values& x, const float* factors) {
-  Values nothing;
-  nothing.fill(-0.0f);
-  return scaled(x, factors, nothing);
-}
-
-TC_DEVICE Values negated(Values x) {
+TC_DEVICE Values operator-(Values x) {
   x.for_each([](float& value, int, int) { value = -value; });
   return x;
 }
@@ -70,39 +75,37 @@ TC_DEVICE PackedValues read_values(SliceTile& tile) {
   return values;
 }
 
-template <int Columns>
-TC_DEVICE void decay_across(Accumulator<16, Columns>& state, const ScanGates& gates) {
-  const float across = gates.carried[kChunk - 1];
-  state.for_each([&](float& value, int, int) { value *= across; });
-}
-
 // errors = inverse (v - key_read K S);  out = query_read Q S + scores errors;
 // S = across S + K^T (write errors).
 template <Pass pass, class Tier, class Config>
 TC_DEVICE void step_forwards(State<Config>& state, Stage<Config>& in, Results<Config>& results) {
   constexpr bool outputs = pass == Pass::kOutputs;
+  const PackedValues v = read_values(in.values);
+  const Factors key_read(in.gates.key_read);
+  const float across = in.gates.carried[kChunk - 1];
   auto packed_state = to_operand(state);
   Values recalled, out, errors;
   Tier::template multiply<Config::key_dim>(recalled, packed_state, in.k.transposed());
   if constexpr (outputs) Tier::template multiply<Config::key_dim>(out, packed_state, in.q.transposed());
-  else Tier::store(results.state.at(warp_row(), 0), packed_state);
-  const Values v = to_accumulator(read_values(in.values));
+  const Factors query_read(in.gates.query_read);
 
   Tier::template await<outputs>(recalled);
-  PackedValues residuals = to_operand(scaled(negated(recalled), in.gates.key_read, v));
+  const Factors write(in.gates.write);
+  PackedValues residuals = to_operand(to_accumulator(v) + key_read * -recalled);
   Tier::template multiply<kChunk>(errors, residuals, in.inverse.view());
-  decay_across(state, in.gates);
+  state.for_each([&](float& value, int, int) { value *= across; });
   if constexpr (outputs) {
     Tier::template await<1>(out);
-    out = scaled(out, in.gates.query_read);
+    out = query_read * out;
   }
 
   Tier::template await<0>(errors);
   PackedValues packed_errors = to_operand(errors);
   if constexpr (outputs) Tier::template multiply_add<kChunk>(out, packed_errors, in.scores.view());
-  PackedValues writes = to_operand(scaled(errors, in.gates.write));
+  PackedValues writes = to_operand(write * errors);
   Tier::template multiply_add<kChunk>(state, writes, in.k.view());
   if constexpr (outputs) Tier::template await<1>(out);
+  else Tier::store(results.state.at(warp_row(), 0), packed_state);
   Tier::store(results.values.at(0, warp_row()).transposed(), outputs ? to_operand(out) : packed_errors);
   Tier::template await<0>(state);
 }
@@ -111,21 +114,24 @@ TC_DEVICE void step_forwards(State<Config>& state, Stage<Config>& in, Results<Co
 template <class Tier, class Config>
 TC_DEVICE void step_backwards(State<Config>& dstate, Stage<Config>& in, Results<Config>& results) {
   PackedValues dout = read_values(in.values);
-  Values from_out, from_state, dv;
-  Tier::template multiply<kChunk>(from_out, dout, in.scores.transposed());
+  const Factors query_read(in.gates.query_read), write(in.gates.write);
+  const float across = in.gates.carried[kChunk - 1];
   auto packed_dstate = to_operand(dstate);
+  Values from_out, from_state, dv;
   Tier::template multiply<Config::key_dim>(from_state, packed_dstate, in.k.transposed());
+  Tier::template multiply<kChunk>(from_out, dout, in.scores.transposed());
   Tier::store(results.state.at(warp_row(), 0), packed_dstate);
-  PackedValues dread = to_operand(scaled(to_accumulator(dout), in.gates.query_read));
+  PackedValues dread = to_operand(query_read * to_accumulator(dout));
 
   Tier::template await<0>(from_out, from_state);
-  PackedValues derrors = to_operand(scaled(from_state, in.gates.write, from_out));
+  const Factors key_read(in.gates.key_read);
+  PackedValues derrors = to_operand(from_out + write * from_state);
   Tier::template multiply<kChunk>(dv, derrors, in.inverse.transposed());
-  decay_across(dstate, in.gates);
+  dstate.for_each([&](float& value, int, int) { value *= across; });
   Tier::template multiply_add<kChunk>(dstate, dread, in.q.view());
 
   Tier::template await<1>(dv);
-  PackedValues drecalled = to_operand(scaled(negated(dv), in.gates.key_read));
+  PackedValues drecalled = to_operand(key_read * -dv);
   Tier::template multiply_add<kChunk>(dstate, drecalled, in.k.view());
   Tier::store(results.values.at(0, warp_row()).transposed(), to_operand(dv));
   Tier::template await<0>(dstate);
@@ -163,19 +169,17 @@ TC_DEVICE void copy(Storage<Config>& s, int task, int tokens, const Sources<Glob
   const auto chunk_at = [&](int step) { return pass == Pass::kGradients ? chunks - 1 - step : step; };
 
   const auto load_chunk = [&](int step) {
-    if (step < chunks) {
-      Stage<Config>& stage = s.stages[step % Config::stages];
-      const int first = chunk_at(step) * kChunk, record = record_index<Config>(chunk_at(step), head);
-      copier.load(stage.k, from.k, first, key_column, tokens - first);
-      copier.load(stage.values, from.values, first, value_column, tokens - first);
-      copier.load(stage.inverse, from.inverses, record * kChunk, 0);
-      copier.load_record(stage.gates, from.gates.row(record));
-      if constexpr (pass != Pass::kStates) {
-        copier.load(stage.q, from.q, first, key_column, tokens - first);
-        copier.load(stage.scores, from.scores, record * kChunk, 0);
-      }
+    if (step >= chunks) return;
+    Stage<Config>& stage = s.stages[step % Config::stages];
+    const int first = chunk_at(step) * kChunk, record = record_index<Config>(chunk_at(step), head);
+    copier.load(stage.k, from.k, first, key_column, tokens - first);
+    copier.load(stage.values, from.values, first, value_column, tokens - first);
+    copier.load(stage.inverse, from.inverses, record * kChunk, 0);
+    copier.load_record(stage.gates, from.gates.row(record));
+    if constexpr (pass != Pass::kStates) {
+      copier.load(stage.q, from.q, first, key_column, tokens - first);
+      copier.load(stage.scores, from.scores, record * kChunk, 0);
     }
-    copier.commit_loads();
   };
   const auto store_results = [&](int step) {
     Results<Config>& results = s.results[step % 2];
@@ -186,13 +190,12 @@ TC_DEVICE void copy(Storage<Config>& s, int task, int tokens, const Sources<Glob
     if constexpr (pass != Pass::kOutputs) copier.store(states_out, row, 0, results.state);
   };
 
-  for (int step = 0; step < ahead; ++step) load_chunk(step);
+  for (int step = 0; step < ahead; ++step) copier.start_loads([&] { load_chunk(step); });
   for (int step = 0; step <= chunks; ++step) {
     copier.template await_loads<ahead - 1>();
     ptx::barrier_sync(1, Config::threads);
-    load_chunk(step + ahead);
-    if (step > 0) store_results(step - 1);
-    copier.await_stores();
+    copier.start_loads([&] { load_chunk(step + ahead); });
+    if (step > 0) copier.run_stores([&] { store_results(step - 1); });
   }
 }
 

@@ -43,12 +43,19 @@ struct Tier<Matrix<bf16>> {
   static TC_DEVICE void publish() {}
 
   // Copies between global and shared memory, for which `Threads` threads make the same calls. Loads come in
-  // groups, at most `Stages` of them in flight. A barrier must follow either kind of wait.
+  // groups, fewer than `Stages` of them in flight. Other threads need a barrier to see that a copy is done.
   template <int Threads, int Stages>
   struct Copier {
     const int thread;
 
     TC_DEVICE Copier(uint64_t (&)[Stages], int thread) : thread(thread) {}
+
+    // `loads` calls `load` and `load_record` for one group, which may be empty.
+    template <class Loads>
+    TC_DEVICE void start_loads(Loads loads) {
+      loads();
+      ptx::cp_async_commit();
+    }
 
     template <class Tile>
     TC_DEVICE void load(Tile& tile, Matrix<bf16> source, int row, int column, int valid_rows = Tile::rows) {
@@ -58,23 +65,22 @@ struct Tier<Matrix<bf16>> {
     template <class Record>
     TC_DEVICE void load_record(Record& record, const float* source) {
       static_assert(sizeof(Record) <= Threads * kVectorBytes);
-      const int word = thread * kVectorBytes / sizeof(float);
-      if (word < sizeof(Record) / sizeof(float)) ptx::cp_async(reinterpret_cast<float*>(&record) + word, source + word);
+      if (thread * kVectorBytes >= sizeof(Record)) return;
+      ptx::cp_async(reinterpret_cast<uint4*>(&record) + thread, reinterpret_cast<const uint4*>(source) + thread);
     }
-
-    TC_DEVICE void commit_loads() { ptx::cp_async_commit(); }
 
     // For the oldest group, when `Pending` newer ones are in flight.
     template <int Pending>
     TC_DEVICE void await_loads() { ptx::cp_async_wait<Pending>(); }
 
-    template <class Tile>
-    TC_DEVICE void store(Matrix<bf16> destination, int row, int column, Tile& tile, int valid_rows = Tile::rows) {
-      store_tile<Threads>(destination.at(row, column), tile, valid_rows, thread);
-    }
+    // `stores` calls `store`. Afterwards the tiles may be written again.
+    template <class Stores>
+    TC_DEVICE void run_stores(Stores stores) { stores(); }
 
-    // Until the stored tiles may be written again.
-    TC_DEVICE void await_stores() {}
+    template <class Tile>
+    TC_DEVICE void store(Matrix<bf16> to, int row, int column, Tile& tile, int valid_rows = Tile::rows) {
+      store_tile<Threads>(to.at(row, column), tile, valid_rows, thread);
+    }
   };
 };
 

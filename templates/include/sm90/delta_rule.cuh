@@ -36,60 +36,68 @@ struct Tier<CUtensorMap> {
 
   static TC_DEVICE void publish() { ptx::fence_async_proxy(); }
 
-  // Only the first warp takes part. The maps know where their matrices end.
+  // One lane of the first warp loads, and one of the last stores. The maps know where their matrices end.
   template <int Threads, int Stages>
   struct Copier {
-    uint64_t (&landed)[Stages];
-    const bool active;
+    sm90::Barrier* const landed;
+    const int warp;
     sm90::Cursor<Stages> newest, oldest;
-    int bytes = 0;  // of the newest group
+    int bytes;  // of the newest group
 
     TC_DEVICE Copier(uint64_t (&barriers)[Stages], int thread)
-        : landed(barriers), active(uniform(thread) == 0) {
-      if (issues()) {
-        for (uint64_t& barrier : landed) ptx::mbarrier_init(&barrier, 1);
+        : landed(reinterpret_cast<sm90::Barrier*>(barriers)), warp(uniform(thread / kWarpSize)) {
+      if (thread == 0) {
+        for (int stage = 0; stage < Stages; ++stage) landed[stage].init(1);
         ptx::fence_mbarrier_init();
       }
       __syncwarp();
     }
 
-    TC_DEVICE bool issues() const { return active && ptx::elect_one(); }
+    // Bytes may land before they are expected: the phase cannot end without the arrival.
+    template <class Loads>
+    TC_DEVICE void start_loads(Loads loads) {
+      if (warp == 0) {
+        if (ptx::elect_one()) {
+          bytes = 0;
+          loads();
+          landed[newest.stage].arrive_expecting(bytes);
+        }
+      }
+      newest.advance();
+    }
 
     template <class Tile>
     TC_DEVICE void load(Tile& tile, const CUtensorMap& source, int row, int column, int = 0) {
-      auto& barrier = reinterpret_cast<sm90::Barrier&>(landed[newest.stage]);
-      if (issues()) sm90::load_async(tile, source, row, column, barrier);
+      sm90::load_async(tile, source, row, column, landed[newest.stage]);
       bytes += Tile::bytes;
     }
 
     template <class Record>
     TC_DEVICE void load_record(Record& record, const float* source) {
-      if (issues()) ptx::bulk_load(&record, source, sizeof(Record), &landed[newest.stage]);
+      ptx::bulk_load(&record, source, sizeof(Record), &landed[newest.stage].word);
       bytes += sizeof(Record);
-    }
-
-    // Bytes may land before they are expected: the phase cannot end until this arrival.
-    TC_DEVICE void commit_loads() {
-      if (issues()) ptx::mbarrier_arrive_expecting(&landed[newest.stage], bytes);
-      bytes = 0;
-      newest.advance();
     }
 
     template <int Pending>
     TC_DEVICE void await_loads() {
-      if (active) ptx::mbarrier_wait(&landed[oldest.stage], oldest.phase);
+      if (warp == 0) landed[oldest.stage].wait(oldest.phase);
       oldest.advance();
+    }
+
+    template <class Stores>
+    TC_DEVICE void run_stores(Stores stores) {
+      if (warp == Threads / kWarpSize - 1) {
+        if (ptx::elect_one()) {
+          stores();
+          ptx::tma_store_commit();
+          ptx::tma_store_wait<0>();
+        }
+      }
     }
 
     template <class Tile>
     TC_DEVICE void store(const CUtensorMap& destination, int row, int column, Tile& tile, int = 0) {
-      if (issues()) sm90::store_async(destination, row, column, tile);
-    }
-
-    TC_DEVICE void await_stores() {
-      if (!issues()) return;
-      ptx::tma_store_commit();
-      ptx::tma_store_wait<0>();
+      sm90::store_async(destination, row, column, tile);
     }
   };
 };
