@@ -13,7 +13,7 @@ from click.testing import CliRunner
 from tests.support.corpora import PROSE, documents, jsonl, load, say, short_chat, tool_chat
 from tests.support.shared import ROOT
 from trainer_runtime.data import DataOptions, with_data_options
-from trainer_runtime.data.command import data_command
+from trainer_runtime.data.command import data_command, make_data_command
 
 HOSTILE = [say("user", "a\x1b]0;title\x07\x9b2J\r\u202eb"), say("assistant", "Tromsø \x1b[31m")]
 
@@ -53,6 +53,13 @@ def test_the_jsonl_trains_as_the_files_do(arguments, tmp_path, model):
 def test_ids_are_shown_without_a_tokenizer(arguments, model):
     (model / "tokenizer.json").unlink()
     assert "7 8 [[9 ]]" in run(arguments([{"input_ids": [7, 8, 9], "labels": [-100, -100, 9]}])).stdout
+
+
+def test_a_model_spec_reads_bytes(arguments):
+    _, *rest = arguments([{"text": "Hø"}], "--jsonl")
+    result = CliRunner().invoke(make_data_command({"tiny": 256}.get), ["tiny", *rest])
+    assert json.loads(result.stdout)["input_ids"] == [72, 195, 184]
+    assert "text is bytes" in result.stderr
 
 
 def test_users_text_cannot_control_the_terminal(arguments):

@@ -83,7 +83,7 @@ def test_nor_does_what_holds_the_records_or_its_name(read, container):
 @pytest.mark.parametrize("block", [1, 2, 7, 64])
 def test_a_record_may_be_cut_anywhere_by_the_end_of_a_block(monkeypatch, block):
     monkeypatch.setattr(json_records, "BLOCK", block)
-    values = [{"a": [1.5e-3, True, None, "🙂\\\n"], "b": {"c": -12}}, "text", {"d": False}] * 3
+    values = [{"a": [1.5e-3, True, None, "🙂\\\n"], "b": {"c": -12}}, {"d": False}] * 3
     for text in (jsonl(values), json.dumps(values), json.dumps(values, indent=1)):
         assert [record.value for record in json_records.JsonReader(io.StringIO(text), "utf-8")] == values
     lines = json_records.JsonReader(io.StringIO(f"{GOOD}\n{{bad\n{GOOD}"), "utf-8")
@@ -137,6 +137,7 @@ BAD_LINES = {
     '{"text": "a", "b": ' + "[" * MAX_NESTING + "]" * MAX_NESTING + "}": "deeper than the limit of 64",
     '{"b": ' + "[" * 200_000: "deeper than the limit of 64",
     "17": "must be an object",
+    '"a bare string"': "must be an object",
 }
 
 
@@ -148,6 +149,12 @@ def test_a_bad_line_is_named_or_skipped_on_request(read, bad, line):
         read(contents)
     counts = read(contents, skip_bad_records=True).pack(shuffle=False).counts
     assert (counts.documents, list(counts.drops.values())) == (line + 1, [1])
+
+
+def test_an_array_of_strings_is_texts_but_among_records_it_is_a_mistake(read):
+    assert documents(read('["fine", "fine"]')) == documents(read(GOOD * 2))
+    with pytest.raises(UserError, match="data:2: a record must be an object"):
+        read(GOOD + '["fine", "fine"]')
 
 
 def test_nesting_up_to_the_limit_is_read(read):

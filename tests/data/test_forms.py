@@ -57,6 +57,16 @@ SPELLINGS = {
         {"prompt": QUESTION, "response": ANSWER},
         {"prompt": short_chat()[:1], "completion": short_chat()[1:]},
         {"prompt": QUESTION, "messages": short_chat()},
+        {"question": QUESTION, "answer": "12", "messages": short_chat()},
+        {"question": QUESTION, "answer": ["12", "twelve"], "messages": short_chat()},
+        {
+            "messages": [],
+            "text": "",
+            "prompt": "",
+            "completion": "",
+            "instruction": QUESTION,
+            "output": ANSWER,
+        },
     ],
     "system": [
         chat(say("system", "Be brief."), *short_chat()),
@@ -91,6 +101,9 @@ SPELLINGS = {
         using_tool(say("assistant", "", tool_calls=[{"name": "weather", "args": ARGUMENTS}])),
         using_tool(say("assistant", None, function_call=BARE_CALL), say("function", '{"wind": 3}')),
         using_tool(say("tool_call", json.dumps(BARE_CALL)), say("tool_response", {"wind": 3})),
+        using_tool(
+            {"type": "function_call", **BARE_CALL}, {"type": "function_call_output", "output": '{"wind": 3}'}
+        ),
         using_tool(CALLING, tools=json.dumps([TOOL])),
         using_tool(CALLING, tools=[json.dumps(TOOL)]),
         using_tool(CALLING, tools=None, functions=[TOOL["function"] | {"strict": None}]),
@@ -179,6 +192,7 @@ def test_what_cannot_be_trained_on_is_counted(read):
 @pytest.mark.parametrize(
     ("record", "expected"),
     [
+        ({"input_ids": [1.0, 2]}, [([1, 2], [1, 2])]),
         ({"input_ids": [0, 99], "text": "ignored"}, [([0, 99], [0, 99])]),
         ({"input_ids": [1, 2, 3], "labels": [-100, 7, 3]}, [([1, 2, 3], [-100, 7, 3])]),
         ({"input_ids": [0, 2, 3, 0], "attention_mask": [0, 1, 1, 0]}, [([2, 3], [2, 3])]),
@@ -220,7 +234,10 @@ REFUSED = [
     (answering(ANSWER) | {"text": "Something else."}, "more than one way.*--data-fields"),
     (answering(ANSWER) | sharegpt(("gpt", "Other.")), "two different chats"),
     ({"prompt": "a", "chosen": "b", "rejected": "c"}, "preference data"),
-    ({"instruction": "Unanswered."}, "no known form has the fields 'instruction'"),
+    ({"prompt": "a", "completion": "b", "label": False}, "labelled undesirable"),
+    (sharegpt(("human", QUESTION), ("function_call", "")), "call has no name"),
+    ({"instruction": "Unanswered."}, "has 'instruction', but the other half"),
+    ({"prompt": "Unanswered.", "completion": None}, "has 'prompt', but the other half"),
     ({"text": ["a", "b"]}, "'text' must be a string"),
     ({"input_ids": [1, 50_000]}, "outside the vocabulary of 50,000. It is 50000"),
     ({"input_ids": [1, -100]}, "outside the vocabulary"),

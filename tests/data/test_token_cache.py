@@ -112,6 +112,19 @@ def test_a_killed_writer_leaves_neither_a_lock_nor_half_an_entry(cache):
     assert process.exitcode == -signal.SIGKILL
     assert next(cache.glob("*/tokens")).stat().st_size
     assert len(cached_entry("key", counting).index) == 49
+    assert len(list(cache.glob("*/tokens"))) == 1
+
+
+def test_machines_that_do_not_see_each_others_locks_share_an_entry(cache, monkeypatch):
+    def overtaken():
+        yield from counting(25)
+        monkeypatch.setattr(token_cache.platform, "node", lambda: "another machine")
+        assert len(cached_entry("key", counting).index) == 49
+        yield from list(counting())[24:]
+
+    monkeypatch.setattr(token_cache.fcntl, "flock", lambda *_: None)
+    assert cached_entry("key", overtaken).index["line"].tolist() == list(range(1, 50))
+    assert len(list(cache.glob("*/tokens"))) == 1
 
 
 def test_a_full_disk_is_named_and_leaves_nothing(read, cache, monkeypatch):

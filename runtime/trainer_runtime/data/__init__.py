@@ -6,6 +6,7 @@ files -> records -> examples (text, chat or ids) -> documents of tokens -> token
 from trainer_runtime.data.corpus import Corpus, load_corpus
 from trainer_runtime.data.options import DataOptions, with_data_options
 from trainer_runtime.data.rows import Counts, Epoch, Packing, Row, empty_row
+from trainer_runtime.data.templates import find_templates
 from trainer_runtime.data.tokenizer import TOKENIZER_FILES
 
 __all__ = [
@@ -17,6 +18,7 @@ __all__ = [
     "Packing",
     "Row",
     "empty_row",
+    "find_templates",
     "load_corpus",
     "with_data_options",
 ]

@@ -3,8 +3,10 @@
 import json
 import os
 import sys
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from itertools import groupby
+from pathlib import Path
+from typing import Any
 
 import click
 import numpy as np
@@ -21,34 +23,56 @@ _LONGEST_RUN = 400  # tokens shown of one stretch of targets or of context
 _TARGET_SHADES = ("green", "bright_green")  # in turn, so that each token can be seen
 
 
-@click.command("data", short_help="Show the tokens, the loss mask and the counts of data files.")
-@click.argument("model")
-@click.argument("files", metavar="FILE...", nargs=-1, required=True)
-@click.option("--jsonl", is_flag=True, help="Print every document's input_ids and labels, one a line.")
-@click.option(
-    "--seq-len",
-    "--seq_len",
-    type=click.IntRange(2, 2**31 - 1),
-    default=32768,
-    show_default=True,
-    help="Tokens in a row.",
-)
-@click.option(
-    "--show", type=click.IntRange(0), default=3, show_default=True, help="Documents to show of each file."
-)
-@with_data_options
-def data_command(
-    model: str, files: tuple[str, ...], jsonl: bool, seq_len: int, show: int, data_options: DataOptions
-) -> None:
-    """Show FILEs (files, folders or globs) as MODEL will be trained on them.
+def make_data_command(spec_vocabulary: Callable[[str], int | None] = lambda model: None) -> click.Command:
+    """`spec_vocabulary` gives the vocabulary size of a MODEL that is a spec, and None for a checkpoint."""
 
-    MODEL is a Hugging Face folder or hub id; only its tokenizer files are read.
-    """
-    folder = model_folder(model, TOKENIZER_FILES)
-    has_tokenizer = (folder / "tokenizer.json").exists()
-    vocab_size = text_settings(folder).get("vocab_size")
-    if not isinstance(vocab_size, int):
-        vocab_size = load_tokenizer(folder).size if has_tokenizer else _ANY_VOCABULARY
+    @click.command("data", short_help="Show the tokens, the loss mask and the counts of data files.")
+    @click.argument("model")
+    @click.argument("files", metavar="FILE...", nargs=-1, required=True)
+    @click.option("--jsonl", is_flag=True, help="Print every document's input_ids and labels, one a line.")
+    @click.option(
+        "--seq-len",
+        "--seq_len",
+        type=click.IntRange(2, 2**31 - 1),
+        default=32768,
+        show_default=True,
+        help="Tokens in a row.",
+    )
+    @click.option(
+        "--show", type=click.IntRange(0), default=3, show_default=True, help="Documents to show of each file."
+    )
+    @with_data_options
+    def data(model: str, **arguments: Any) -> None:
+        """Show FILEs (files, folders or globs) as MODEL will be trained on them.
+
+        MODEL is a Hugging Face folder or hub id; only its tokenizer files are read.
+        """
+        _inspect(model, spec_vocabulary(model), **arguments)
+
+    return data
+
+
+data_command = make_data_command()
+
+
+def _inspect(
+    model: str,
+    vocab_size: int | None,
+    files: tuple[str, ...],
+    jsonl: bool,
+    seq_len: int,
+    show: int,
+    data_options: DataOptions,
+) -> None:
+    folder: Path | None = None
+    if vocab_size:
+        click.echo(
+            f"{printable(model)} has no tokenizer, so text is bytes, as with --from-scratch.", err=True
+        )
+    else:
+        folder = model_folder(model, TOKENIZER_FILES)
+    has_tokenizer = folder is None or (folder / "tokenizer.json").exists()
+    vocab_size = vocab_size or _vocabulary(folder, has_tokenizer)
     corpus = load_corpus(files, folder, seq_len=seq_len, vocab_size=vocab_size, options=data_options)
     if jsonl:
         for document in corpus.index:
@@ -57,6 +81,12 @@ def data_command(
     else:
         _show(corpus, load_tokenizer(folder) if has_tokenizer else None, show)
     click.echo(corpus.pack(shuffle=True).describe(), err=True)
+
+
+def _vocabulary(folder: Path | None, has_tokenizer: bool) -> int:
+    if folder and isinstance(size := text_settings(folder).get("vocab_size"), int):
+        return size
+    return load_tokenizer(folder).size if has_tokenizer else _ANY_VOCABULARY
 
 
 def _show(corpus: Corpus, tokenizer: Tokenizer | None, per_file: int) -> None:

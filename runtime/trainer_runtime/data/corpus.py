@@ -14,6 +14,7 @@ from trainer_runtime.data import layout
 from trainer_runtime.data.documents import DocumentReader
 from trainer_runtime.data.files import DataFile, find_files
 from trainer_runtime.data.options import DataOptions
+from trainer_runtime.data.problems import printable
 from trainer_runtime.data.rows import Packing
 from trainer_runtime.data.token_cache import NO_LABELS, Entry, Tally, cached_entry, count_targets, digest
 from trainer_runtime.errors import UserError
@@ -84,7 +85,7 @@ def load_corpus(
     if not corpus.index["targets"].any():
         causes = "; ".join(corpus.remarks()) or "no document has a token to predict"
         raise UserError(
-            f"Nothing is left to train on in {', '.join(map(str, data))}: {causes}. "
+            f"Nothing is left to train on in {printable(', '.join(map(str, data)))}: {causes}. "
             "`trainer-compiler data` shows how files are read."
         )
     return corpus

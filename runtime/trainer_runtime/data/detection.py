@@ -6,6 +6,8 @@ from pathlib import Path
 from typing import Literal
 
 from trainer_runtime.data import streams
+from trainer_runtime.data.problems import printable
+from trainer_runtime.errors import UserError
 
 Kind = Literal["text", "json", "parquet"]
 
@@ -18,7 +20,6 @@ _FOREIGN = {
     rb"ARROW1|\xff\xff\xff\xff": "an Arrow file. Save the data set with to_parquet() or to_json()",
     rb"\x89PNG|\xff\xd8\xff|GIF8[79]a": "an image. Only text is trained on",
     rb"\x1f\x8b": "compressed twice. Unpack it once",
-    rb"version https://git-lfs": "a Git LFS pointer, not the data. Run `git lfs pull`",
 }
 _FIELD = r'"?(text|prompt|completion|instruction|input|output|messages|conversations|question|answer)"?'
 _TABLE_HEADER = re.compile(rf'(?i)("?\w*"?[,;\t])*{_FIELD}[,;\t]("?\w+"?[,;\t])*{_FIELD}([,;\t]"?\w+"?)*\n')
@@ -43,6 +44,8 @@ def detect(path: Path, legacy_encoding: str | None) -> tuple[Kind, str]:
         head = contents.read(_HEAD_BYTES)
     if re.match(rb"PAR1[\0-\x1f]", head):
         return "parquet", ""
+    if head.startswith(b"version https://git-lfs"):  # missing data, so not to be passed over in a folder
+        raise UserError(printable(f"{path} is a Git LFS pointer, not the data. Run `git lfs pull`."))
     for magic, description in _FOREIGN.items():
         if re.match(magic, head):
             raise ForeignFile(description)
@@ -70,5 +73,5 @@ def _looks_like_json(text: str, named_json: bool) -> bool:
         return True
     lines = [line.strip() for line in text.split("\n") if line.strip()]
     if named_json:
-        return any(line.startswith(("{", "[")) for line in lines)
+        return not lines or any(line.startswith(("{", "[")) for line in lines)
     return 2 * sum(line.startswith('{"') for line in lines) > len(lines)

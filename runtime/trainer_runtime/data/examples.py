@@ -1,6 +1,5 @@
 """Tells what form a record has, and reads it as an example: a text, a completion, a chat or token ids."""
 
-from collections.abc import Callable
 from dataclasses import dataclass, field
 from typing import Any
 
@@ -47,8 +46,6 @@ _FORMS = "text, messages, conversations, instruction and output, prompt and comp
 
 def read_example(record: Any, chosen_fields: dict[str, str]) -> Example:
     """`chosen_fields`, if not empty, maps our names to the only fields of the record that are read."""
-    if isinstance(record, str):
-        return Text(record)
     if isinstance(record, list) and record and isinstance(record[0], dict):
         record = {"messages": record}
     fields = fields_of(record, "a record")
@@ -65,28 +62,59 @@ def read_example(record: Any, chosen_fields: dict[str, str]) -> Example:
             "this is preference data",
             "To train on its better answers: --data-fields prompt,completion=chosen.",
         )
+    if "completion" in fields and fields.get("label") is False:
+        raise BadRecord("this completion is labelled undesirable", "Remove such records, which teach it.")
     return _only_form(fields)
 
 
 def _only_form(fields: Fields) -> Example:
-    readers: tuple[Callable[[Fields], Chat | Completion | None], ...] = (_chat, _completion, _instruction)
-    found = [example for read in readers if (example := read(dict(fields)))]
-    text = text_of(fields.get("text"), "'text'")
+    """Data sets often keep one example in several forms. The richest is read if their answers agree."""
+    found: list[Chat | Completion] = []
+    blank: Example | None = None  # a table fills the columns of other forms with empty values
+    for read in (_chat, _completion, _instruction):
+        try:
+            example = read(dict(fields))
+        except BadRecord:
+            if not found:
+                raise
+            continue  # notes on the example that we have, such as a list of right answers
+        if example and _is_blank(example):
+            blank = example
+        elif example:
+            found.append(example)
     if not found:
         if "text" in fields or not fields:
-            return Text(text)
-        raise BadRecord(
-            f"no known form has the fields {_listed(fields)}",
-            f"A record needs {_FORMS}. Give other fields those names, as in --data-fields text=body.",
-        )
-    # Data sets often keep one example in several forms. The richest is read if all end with its answer.
-    answer = _answer(found[0]).strip()
-    if all(answer in _answer(other) for other in found[1:]) and (not text or answer in text):
+            return Text(text_of(fields.get("text"), "'text'"))
+        if blank:
+            return blank
+        raise _unknown_form(fields)
+    answer, *others = (_answer(example).strip() for example in found)
+    text = str(fields.get("text") or answer)
+    if answer in text and all(answer in other or other in answer for other in others):
         return found[0]
     raise BadRecord(
         f"the fields {_listed(fields)} can be read in more than one way",
         "Name those to read, as in --data-fields messages,tools.",
     )
+
+
+def _unknown_form(fields: Fields) -> BadRecord:
+    for half in ("prompt", "instruction", "completion", "output"):
+        if half in fields:
+            return BadRecord(
+                f"it has {half!r}, but the other half of the example is null or missing",
+                f"It has {_listed(fields)}. Fill it in, or name it: --data-fields prompt,completion=NAME.",
+            )
+    return BadRecord(
+        f"no known form has the fields {_listed(fields)}",
+        f"A record needs {_FORMS}. Give other fields those names, as in --data-fields text=body.",
+    )
+
+
+def _is_blank(example: Chat | Completion) -> bool:
+    if isinstance(example, Completion):
+        return not (example.prompt or example.completion)
+    return not any(message["content"] or len(message) > 2 for message in example.messages)
 
 
 def _listed(fields: Fields) -> str:

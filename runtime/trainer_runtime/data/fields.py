@@ -26,13 +26,15 @@ def fields_of(value: Any, what: str) -> dict[str, Any]:
 def take(fields: dict[str, Any], *names: str) -> Any:
     """Removes and returns the field that has any of these names, or None. An empty one gives way."""
     given = {name: fields.pop(name) for name in names if name in fields}
+    if len(given) < 2:
+        return next(iter(given.values()), None)
     filled = {name: value for name, value in given.items() if value not in ("", [], {})} or given
     values = list(filled.values())
-    if len(values) > 1 and values[0] and any(value != values[0] for value in values):
+    if values[0] and any(value != values[0] for value in values):
         raise BadRecord(
             f"{' and '.join(map(quoted, filled))} are both given, and differ", "Keep one of them."
         )
-    return values[0] if values else None
+    return values[0]
 
 
 def list_of(value: Any, what: str) -> list[Any]:

@@ -91,8 +91,10 @@ class JsonReader:
         self._buffer, self._position, self._line = "", 0, 1
 
     def __iter__(self) -> Iterator[Record]:
+        in_arrays = True  # once a record stands alone, a bracket starts a record too
         while character := self._next_character():
-            if character == "[" and not self._holds_one_chat():
+            in_arrays = in_arrays and character == "[" and not self._holds_one_chat()
+            if in_arrays:
                 if not (yield from self._array()):
                     return
                 continue
@@ -112,7 +114,8 @@ class JsonReader:
             try:
                 if not character:
                     raise BadRecord("the file ends before its array is closed", "It may have been cut short.")
-                yield Record(line, self._value(), ordinal)
+                value = self._value()
+                yield Record(line, {"text": value} if isinstance(value, str) else value, ordinal)
             except BadRecord as problem:
                 yield Record(line, problem, ordinal, can_skip=False)
                 return False

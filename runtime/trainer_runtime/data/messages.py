@@ -27,12 +27,14 @@ _SPELLINGS = {
         "observation",
         "function",
         "function_response",
+        "function_call_output",
         "tool_response",
         "tool_result",
         "ipython",
     ),
 }
 _ROLES = {spelling: role for role, spellings in _SPELLINGS.items() for spelling in spellings}
+_WEIGHTS = ("weight", "train", "training", "loss")
 _TEXT_PARTS = ("text", "input_text", "output_text", "refusal")
 _REASONING_PARTS = ("thinking", "reasoning", "reasoning_text")
 _MEDIA = ("image", "video", "audio", "file", "document", "inline_data", "inlinedata")
@@ -59,9 +61,10 @@ def read_messages(value: Any, what: str) -> list[Message]:
         if role != "call":
             messages += _read_message(role, fields)
             continue
-        calls = read_calls(take(fields, "content", "value", "tool_calls"))
+        trained = {name: fields.pop(name) for name in _WEIGHTS if name in fields}
+        calls = read_calls(take(fields, "content", "value", "tool_calls") or [fields])
         if not messages or messages[-1]["role"] != "assistant":
-            messages += _read_message("assistant", fields)
+            messages += _read_message("assistant", trained)
         messages[-1].setdefault("tool_calls", []).extend(calls)  # a turn's words and its calls are one turn
     return messages
 
@@ -84,7 +87,7 @@ def _read_role(name: Any) -> str:
 def _read_message(role: str, fields: dict[str, Any]) -> list[Message]:
     """Several, where the replies of tools were parts of a user's message."""
     refuse_media(fields)
-    content = take(fields, "content", "value", "text", "parts", "refusal")
+    content = take(fields, "content", "value", "text", "parts", "refusal", "output")
     parts = _Parts(_reply_text(content) if role == "tool" else content)
     stated = text_of(take(fields, "reasoning_content", "reasoning", "thinking", "thought"), "reasoning")
     calls = read_calls(take(fields, "tool_calls", "function_call")) + parts.calls
@@ -93,7 +96,7 @@ def _read_message(role: str, fields: dict[str, Any]) -> list[Message]:
     reasoning = stated or parts.reasoning
     if role != "assistant" and (calls or reasoning):
         raise BadRecord(f"a {role} message has tool calls or reasoning", "Only an assistant's may.")
-    trained = take(fields, "weight", "train", "training", "loss")
+    trained = take(fields, *_WEIGHTS)
     if role == "assistant" and trained not in (None, 0, 1):
         raise BadRecord(f"a message has the weight {quoted(trained)}", "Use 0 or 1: targets count equally.")
     if not parts.text and content is None and not (calls or reasoning):

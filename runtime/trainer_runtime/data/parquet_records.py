@@ -19,7 +19,7 @@ from trainer_runtime.data.problems import (
 from trainer_runtime.data.streams import BLOCK, UNDECODABLE
 from trainer_runtime.errors import UserError
 
-_MOST_ROWS_AT_ONCE = 1024
+_MOST_ROWS_AT_ONCE = 128  # repeated values are stored once, so stored sizes can understate
 _BATCH_BYTES = 2**21
 
 

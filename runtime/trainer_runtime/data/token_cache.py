@@ -1,12 +1,13 @@
 """Tokenized documents on disk: written once as a stream, checked, and then memory-mapped.
 
-An entry is a folder of three flat arrays and a manifest. The manifest holds the arrays' checksums and is
-written last, so an entry whose writer was killed, or that was damaged later, is simply made again.
+An entry is a folder of three flat arrays and a manifest of their checksums. It gets its name only when it is
+whole, and one that was damaged later is simply made again.
 """
 
 import fcntl
 import hashlib
 import json
+import platform
 import shutil
 from collections import Counter
 from collections.abc import Callable, Iterable
@@ -132,18 +133,21 @@ def _open(folder: Path) -> Entry | None:
 
 
 def _create(folder: Path, stream: Iterable[Document | Notice]) -> Entry:
-    # Old files are unlinked, never overwritten: another run may have them mapped.
-    shutil.rmtree(folder, ignore_errors=True)
-    folder.mkdir(exist_ok=True)
+    # Some shared file systems lock only within a machine, so each machine has a draft of its own.
+    draft = folder.with_name(f"{folder.name}.{platform.node()}.draft")
+    shutil.rmtree(draft, ignore_errors=True)
+    draft.mkdir()
     try:
-        tallies, checksums = _write_arrays(folder, stream), _checksums(folder)
+        tallies, checksums = _write_arrays(draft, stream), _checksums(draft)
         manifest = {"tallies": [astuple(tally) for tally in tallies], "checksums": checksums}
-        (folder / "manifest.json").write_text(
-            json.dumps({"manifest": manifest, "checksum": digest(manifest)})
-        )
-    except BaseException:
+        (draft / "manifest.json").write_text(json.dumps({"manifest": manifest, "checksum": digest(manifest)}))
+        if theirs := _open(folder):
+            return theirs
+        # Old files are unlinked, never overwritten: another run may have them mapped.
         shutil.rmtree(folder, ignore_errors=True)
-        raise
+        draft.rename(folder)
+    finally:
+        shutil.rmtree(draft, ignore_errors=True)
     return _map(folder, tallies, checksums)
 
 

@@ -48,8 +48,9 @@ def _integers(fields: dict[str, Any], name: str, length: int | None = None) -> n
     if not isinstance(values, list):
         raise wrong_type(repr(name), values, "a list of integers")
     if not set(map(type, values)) <= allowed:
-        stray = next(value for value in values if type(value) not in allowed)
-        raise BadRecord(f"{name!r} must be a flat list of integers", f"It holds {quoted(stray)}.")
+        values = [int(it) if isinstance(it, float) and it.is_integer() else it for it in values]
+        if strays := [value for value in values if type(value) not in allowed]:
+            raise BadRecord(f"{name!r} must be a flat list of integers", f"It holds {quoted(strays[0])}.")
     if length is not None and len(values) != length:
         raise BadRecord(
             f"{name!r} and 'input_ids' differ in length",
