@@ -67,13 +67,23 @@ def test_a_job_too_large_for_the_host_is_refused():
         run(replace(toy_program(2), arena_bytes={"device": 10**15, "host": 0}))
 
 
-def test_a_container_limit_counts_but_its_file_cache_does_not(tmp_path):
-    files = {"proc/meminfo": "MemAvailable:  9 kB", "sys/fs/cgroup/memory.stat": "file 4000\nanon 1000"}
-    for limit, free in (("5000", 4000), ("max", 9 * 1024)):
-        for name, text in (files | {"sys/fs/cgroup/memory.max": limit}).items():
-            (tmp_path / name).parent.mkdir(parents=True, exist_ok=True)
-            (tmp_path / name).write_text(text)
-        assert free_host_bytes(tmp_path) == free
+@pytest.mark.parametrize(
+    ("group", "free"),
+    [
+        ({"job/memory.max": "max"}, 9 * 1024),
+        (
+            {"job/memory.max": "5000", "job/memory.current": "4500", "job/memory.stat": "active_file 3500"},
+            4000,
+        ),
+        ({"memory/job/step/memory.limit_in_bytes": "700", "memory/job/step/memory.usage_in_bytes": "1"}, 699),
+    ],
+)
+def test_a_control_groups_limit_counts_but_its_file_cache_does_not(tmp_path, group, free):
+    files = {"proc/meminfo": "MemAvailable:  9 kB", "proc/self/cgroup": "0::/job/step"}
+    for name, text in (files | {f"sys/fs/cgroup/{name}": text for name, text in group.items()}).items():
+        (tmp_path / name).parent.mkdir(parents=True, exist_ok=True)
+        (tmp_path / name).write_text(text)
+    assert free_host_bytes(tmp_path) == free
 
 
 def test_shuffled_orders_are_legal_and_differ():

@@ -24,7 +24,10 @@ from trainer_runtime.hosting.signals import StopRequest
 from trainer_runtime.hosting.threads import run_threads
 from trainer_runtime.program import Collective
 
-TIMEOUT = ("--timeout", 2)
+
+def timeout_for(fault):
+    """Only a stall needs the timeout: the other faults end a run at once."""
+    return ("--timeout", 2) if fault in ("stall", "SIGSTOP") else ()
 
 
 def in_threads(work, timeout=60):
@@ -126,7 +129,7 @@ def test_supervised_processes_give_their_results():
     ],
 )
 def test_a_supervised_process_that_fails(fault, message):
-    assert_ended(start("--ranks", 2, "--processes", "--fault", fault, *TIMEOUT), message)
+    assert_ended(start("--ranks", 2, "--processes", "--fault", fault, *timeout_for(fault)), message)
 
 
 def test_ranks_do_not_outlive_a_killed_supervisor():
@@ -182,13 +185,11 @@ def test_launched_processes_give_their_results_and_ignore_a_stray_caller():
         ("refuse", 2, "Rank 2: The data is unreadable."),
         ("SIGKILL", 2, "Rank 2 died"),
         ("SIGKILL", 0, "Rank 0 died"),
-        ("SIGSTOP", 0, "Rank 0 stopped answering for 3 s"),
+        pytest.param("SIGSTOP", 0, "Rank 0 stopped answering for 2 s", marks=pytest.mark.slow),
     ],
 )
 def test_a_launched_process_that_fails(fault, culprit, message):
-    processes, _ = launch(
-        3, "--fault", fault, "--culprit", culprit, "--timeout", 3 if fault == "SIGSTOP" else 60
-    )
+    processes, _ = launch(3, "--fault", fault, "--culprit", culprit, *timeout_for(fault))
     faulty = processes.pop(culprit)
     try:
         for process in processes:

@@ -90,13 +90,13 @@ class FakeDriver:
             "cuMemHostUnregister": self.allocations.__delitem__,
             "cuModuleLoadData": lambda _: cu.CUmodule(1),
             "cuModuleGetFunction": lambda _, name: self._name(cu.CUfunction, name.decode()),
-            "cuMemcpyAsync": self._queued(lambda to, source, size, _: ctypes.memmove(to, source, size)),
-            "cuMemcpy2DAsync": self._queued(_copy_rows),
-            "cuMemsetD8Async": self._queued(lambda to, byte, size, _: ctypes.memset(to, byte, size)),
-            "cuStreamWriteValue32": self._queued(
+            "cuMemcpyAsync": self.queued(lambda to, source, size, _: ctypes.memmove(to, source, size)),
+            "cuMemcpy2DAsync": self.queued(_copy_rows),
+            "cuMemsetD8Async": self.queued(lambda to, byte, size, _: ctypes.memset(to, byte, size)),
+            "cuStreamWriteValue32": self.queued(
                 lambda _, to, v, __: ctypes.memmove(to, struct.pack("I", v), 4)
             ),
-            "cuLaunchKernel": self._queued(self._launch),
+            "cuLaunchKernel": self.queued(self._launch),
             "cuStreamBeginCapture": lambda *_: setattr(self._thread, "graph", []),
             "cuStreamEndCapture": lambda _: self._name(cu.CUgraph, vars(self._thread).pop("graph")),
             "cuGraphInstantiate": lambda graph, _: cu.CUgraphExec(int(graph)),
@@ -113,7 +113,7 @@ class FakeDriver:
         self._named[handle] = meaning
         return kind(handle)
 
-    def _queued(self, action):
+    def queued(self, action):
         def queue(*arguments):
             if hasattr(self._thread, "graph"):
                 self._thread.graph.append((action, arguments))

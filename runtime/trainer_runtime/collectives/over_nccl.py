@@ -71,8 +71,8 @@ class Nccl(GpuTransport):
         self.carries_messages = carries_messages
         self._communicator = None
         nccl_version()
-        ticket = bytes(self._call(nccl.get_unique_id)) if peers.index == 0 else b""
-        ticket = bytearray(peers.gather("NCCL's start", ticket)[0])
+        offered = bytes(self._call(nccl.get_unique_id)) if peers.index == 0 else b""
+        ticket = bytearray(peers.gather("NCCL's start", offered)[0])
         with peers.waiting():
             self._communicator = self._call(nccl.comm_init_rank, peers.size, ticket, peers.index)
             binder.gpu.callback(self._close)

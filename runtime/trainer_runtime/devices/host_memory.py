@@ -8,6 +8,7 @@ import re
 from collections.abc import Iterator
 from concurrent.futures import ThreadPoolExecutor
 from contextlib import contextmanager, suppress
+from itertools import product
 from pathlib import Path
 
 import numpy as np
@@ -15,17 +16,30 @@ import numpy as np
 from trainer_runtime.errors import UserError
 
 TOUCH_BYTES = 64 << 20  # that a thread brings into memory at a time
+# In versions 2 and 1: the mount, the files of the limit and the use, and the prefix of a subtree's figures.
+_CONTROL_GROUPS = (
+    ("", "memory.max", "memory.current", ""),
+    ("memory", "memory.limit_in_bytes", "memory.usage_in_bytes", "total_"),
+)
 
 
 def free_host_bytes(root: Path = Path("/")) -> int | None:
-    """The lesser of what the machine and the container have left; None where that cannot be known."""
-    limits = []
-    if available := _figure(root / "proc/meminfo", r"MemAvailable:\s*(\d+) kB"):
-        limits.append(available * 1024)
-    if most := _figure(root / "sys/fs/cgroup/memory.max", r"(\d+)"):
-        # Cached file pages count against the limit too, but the kernel takes those back.
-        limits.append(most - _figure(root / "sys/fs/cgroup/memory.stat", r"(?m)^anon (\d+)"))
-    return min(limits, default=None)
+    """The least of the machine's free memory and its control groups' room; None where that is not known."""
+    available = _figure(root / "proc/meminfo", r"MemAvailable:\s*(\d+) kB")
+    return max(0, min([available * 1024, *_control_group_room(root)])) if available else None
+
+
+def _control_group_room(root: Path) -> Iterator[int]:
+    """Slurm and Docker set their limits on this process's group, or on one above it."""
+    for membership in _read(root / "proc/self/cgroup").splitlines():
+        group = Path(membership.split(":", 2)[-1].lstrip("/"))
+        for ancestor, (mount, limit, usage, scope) in product((group, *group.parents), _CONTROL_GROUPS):
+            folder = root / "sys/fs/cgroup" / mount / ancestor
+            if most := _figure(folder / limit, r"(\d+)"):
+                # The use includes cached files, such as the last checkpoint, which the kernel gives back.
+                lists = (rf"(?m)^{scope}{state}_file (\d+)" for state in ("active", "inactive"))
+                cached = sum(_figure(folder / "memory.stat", pattern) for pattern in lists)
+                yield most - _figure(folder / usage, r"(\d+)") + cached
 
 
 def require_host_memory(needed: int, who: str, remedy: str = "build a smaller job") -> None:
@@ -69,6 +83,6 @@ def _figure(path: Path, pattern: str) -> int:
 
 def _read(path: Path) -> str:
     try:
-        return path.read_text(encoding="ascii").strip()
+        return path.read_text(encoding="utf-8", errors="replace").strip()
     except OSError:
         return ""

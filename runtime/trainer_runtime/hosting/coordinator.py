@@ -26,7 +26,7 @@ class Stopwatch:
 
     def tick(self) -> float:
         now = time.monotonic()
-        self.seconds += min(now - self._last, 10 * TICK_SECONDS)
+        self.seconds += min(now - self._last, 5 * TICK_SECONDS)
         self._last = now
         return self.seconds
 

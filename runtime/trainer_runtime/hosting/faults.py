@@ -2,11 +2,12 @@
 
 from __future__ import annotations
 
+import os
 import sys
 import traceback
 from collections.abc import Callable, Iterator
-from contextlib import contextmanager
-from typing import TypeVar
+from contextlib import contextmanager, suppress
+from typing import NoReturn, TypeVar
 
 from trainer_runtime.collectives.peers import Peers
 from trainer_runtime.command import describe_os_error
@@ -33,6 +34,14 @@ def reporting_faults(peers: Peers) -> Iterator[None]:
         if peers.end_cause is None:
             peers.report(_describe(peers, error))
         raise
+
+
+def exit_at_once() -> NoReturn:
+    """After a fault: the libraries' orderly exit could wait for ever on a card that hangs."""
+    with suppress(OSError):
+        sys.stdout.flush()
+        sys.stderr.flush()
+    os._exit(1)
 
 
 def _describe(peers: Peers, error: BaseException) -> str:

@@ -4,12 +4,13 @@ from __future__ import annotations
 
 import os
 import re
+import zlib
 from collections.abc import Mapping
 from dataclasses import dataclass
 
 from trainer_runtime.errors import UserError
 
-DEFAULT_PORT = 29500
+FIRST_PORT, PORTS = 29501, 2000
 LOOPBACK = "127.0.0.1"
 
 
@@ -70,8 +71,9 @@ def find_place(environment: Mapping[str, str] = os.environ) -> Place | None:
                 )
             if size == 1:
                 return None
-            address = _host(environment, launcher, size), _port(environment)
-            return Place(launcher.name, rank, size, local_rank, address, environment.get(launcher.job, ""))
+            job = environment.get(launcher.job, "")
+            address = _host(environment, launcher, size), _port(environment, job)
+            return Place(launcher.name, rank, size, local_rank, address, job)
     return None
 
 
@@ -100,10 +102,10 @@ def _host(environment: Mapping[str, str], launcher: _Launcher, size: int) -> str
     )
 
 
-def _port(environment: Mapping[str, str]) -> int:
+def _port(environment: Mapping[str, str], job: str) -> int:
     """The port after MASTER_PORT, on which torchrun itself listens."""
     if "MASTER_PORT" not in environment:
-        return DEFAULT_PORT + 1
+        return FIRST_PORT + zlib.crc32(job.encode(errors="replace")) % PORTS  # jobs may share a node
     port = _number(environment, "MASTER_PORT")
     if not 0 < port < 65535:
         raise UserError(f"MASTER_PORT is {port}. Set it to a number from 1 to 65534.")

@@ -3,10 +3,8 @@
 from __future__ import annotations
 
 import multiprocessing
-import os
 import pickle
 import signal
-import sys
 import time
 from collections.abc import Iterator
 from contextlib import contextmanager, suppress
@@ -17,7 +15,7 @@ from multiprocessing.process import BaseProcess
 
 from trainer_runtime.collectives.peers import Message
 from trainer_runtime.hosting.coordinator import TICK_SECONDS, Coordinator
-from trainer_runtime.hosting.faults import GRACE_SECONDS, Body, RankFault, Result
+from trainer_runtime.hosting.faults import GRACE_SECONDS, Body, RankFault, Result, exit_at_once
 from trainer_runtime.hosting.link import Link
 from trainer_runtime.hosting.member import Member
 from trainer_runtime.hosting.signals import STOP_SIGNALS, StopRequest, catching_stop_signals
@@ -82,9 +80,7 @@ def _serve(body: bytes, index: int, size: int, pipe: Connection, timeout: float,
             link.flush(timeout)
             return
         link.flush()
-        sys.stdout.flush()
-        sys.stderr.flush()
-        os._exit(1)  # an orderly exit could wait for ever on a card that hangs
+        exit_at_once()
 
 
 @contextmanager

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import atexit
 import threading
 import time
 from collections.abc import Callable, Sequence
@@ -9,7 +10,14 @@ from functools import partial
 
 from trainer_runtime.collectives.peers import Peers, RunEnded
 from trainer_runtime.hosting.coordinator import TICK_SECONDS, Coordinator
-from trainer_runtime.hosting.faults import GRACE_SECONDS, Body, RankFault, Result, reporting_faults
+from trainer_runtime.hosting.faults import (
+    GRACE_SECONDS,
+    Body,
+    RankFault,
+    Result,
+    exit_at_once,
+    reporting_faults,
+)
 from trainer_runtime.hosting.signals import StopRequest
 
 
@@ -61,8 +69,15 @@ def watch_over(
         deadline = time.monotonic() + GRACE_SECONDS
         for thread in filter(threading.Thread.is_alive, threads):
             thread.join(max(0.0, deadline - time.monotonic()))
+    if left_behind := [thread for thread in threads if thread.is_alive()]:
+        atexit.register(_exit_despite, left_behind)
     if len(results) == len(local):
         return [results[peers.index] for peers in local]
     if errors and local[0].size == 1:
         raise errors[0]
     raise RankFault(local[0].end_cause) from (errors[0] if errors else None)
+
+
+def _exit_despite(threads: Sequence[threading.Thread]) -> None:
+    if any(thread.is_alive() for thread in threads):
+        exit_at_once()

@@ -3,14 +3,14 @@
 from __future__ import annotations
 
 from collections.abc import Callable, Sequence
-from typing import Any
+from typing import Any, TypeAlias
 
 from cuda.bindings import driver as cu
 
 from trainer_runtime.errors import UserError
 
-Stream = cu.CUstream
-Event = cu.CUevent
+Stream: TypeAlias = cu.CUstream
+Event: TypeAlias = cu.CUevent
 # Queues work whose arguments were all prepared at start-up.
 Step = Callable[[Stream], object]
 

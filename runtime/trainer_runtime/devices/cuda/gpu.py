@@ -175,7 +175,7 @@ class Gpu(ExitStack):
                 f"its {self.total_bytes / 1e9:.1f} GB is free. {remedy} with a smaller --memory-budget."
             )
 
-    def _attribute(self, attribute: _Attribute) -> int:
+    def _attribute(self, attribute: cu.CUdevice_attribute) -> int:
         return call(cu.cuDeviceGetAttribute, attribute, self._device)
 
     def _own(self, handle: Any, release: Callable[[Any], object]) -> Any:
