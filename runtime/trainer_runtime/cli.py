@@ -21,6 +21,7 @@ from trainer_runtime.training import commands
 from trainer_runtime.training.config_file import config_option
 from trainer_runtime.training.options import TrainingOptions, with_training_options
 from trainer_runtime.training.output_folder import OutputFolder
+from trainer_runtime.training.preparation import prepare_run
 
 # Flags may be written with hyphens or underscores.
 CONTEXT_SETTINGS = {
@@ -90,7 +91,7 @@ def train(
 ) -> int:
     """Fine-tune a model, and write it to OUTPUT_DIR/final."""
     output = OutputFolder(output_dir)
-    run = commands.prepare_run(package.program, model, from_scratch, data, output, options, data_options)
+    run = prepare_run(package.program, model, from_scratch, data, output, options, data_options)
     if not (dry_run or skip_check):
         check_on_a_new_card(package)
     return commands.train(package, run, hosting, dry_run)

@@ -171,7 +171,7 @@ def test_loading_saving_and_exporting_hold_only_chunks(tmp_path, monkeypatch):
     for module in (shards, export):
         monkeypatch.setattr(module, "SPAN_ELEMENTS", chunk // 4)
     monkeypatch.setattr(reader, "CHUNK_BYTES", chunk)
-    monkeypatch.setattr(writer, "available_bytes", lambda: 4 * chunk)
+    monkeypatch.setattr(writer, "free_host_bytes", lambda: 4 * chunk)
     tensor_bytes = config["vocab_size"] * config["hidden_size"] * 2
 
     built.run("train", **job, max_steps=0).succeeded()  # imports are not what is measured

@@ -22,8 +22,8 @@ from tests.support.runs import (
 )
 from trainer_runtime import durable
 from trainer_runtime.checkpoints import writer
-from trainer_runtime.checkpoints.host_memory import available_bytes
 from trainer_runtime.checkpoints.writer import Backlog
+from trainer_runtime.free_memory import free_host_bytes
 from trainer_runtime.training import commands, output_folder
 from trainer_runtime.training.loop import train_rank
 from trainer_runtime.training.output_folder import OutputFolder
@@ -310,6 +310,6 @@ def test_free_memory_heeds_the_tightest_control_group(tmp_path):
     }.items():
         (tmp_path / name).parent.mkdir(parents=True, exist_ok=True)
         (tmp_path / name).write_text(text)
-    assert available_bytes(tmp_path) == 8000 * 1024
+    assert free_host_bytes(tmp_path) == 8000 * 1024
     (tmp_path / "sys/fs/cgroup/job/memory.max").write_text("5000\n")
-    assert available_bytes(tmp_path) == 3000
+    assert free_host_bytes(tmp_path) == 3000

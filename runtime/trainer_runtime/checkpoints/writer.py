@@ -12,7 +12,6 @@ from pathlib import Path
 from typing import Any
 
 from trainer_runtime import durable
-from trainer_runtime.checkpoints.host_memory import available_bytes
 from trainer_runtime.checkpoints.manifest import (
     CARRIED_FILE,
     MANIFEST_FILE,
@@ -25,6 +24,7 @@ from trainer_runtime.checkpoints.manifest import (
 from trainer_runtime.command import describe_os_error
 from trainer_runtime.durable import Chunk
 from trainer_runtime.errors import UserError
+from trainer_runtime.free_memory import free_host_bytes
 from trainer_runtime.rank import Rank
 from trainer_runtime.together import SharedError, on_first_rank
 from trainer_runtime.weights.layout import Weights
@@ -175,5 +175,5 @@ def _shard_chunks(rank: Rank, parts: Sequence[Part]) -> Iterator[Chunk]:
 
 
 def _backlog_capacity(rank: Rank) -> int:
-    available, host = available_bytes(), socket.gethostname()
+    available, host = free_host_bytes() or 0, socket.gethostname()
     return int(available * _MEMORY_SHARE) // rank.exchange(host).count(host)

@@ -37,9 +37,11 @@ class Console:
         self._pace: float | None = None
 
     def say(self, text: str) -> None:
-        if self._speaks:
-            with suppress(OSError):
-                tqdm.write(text, sys.stderr) if self._live else print(text, file=sys.stderr, flush=True)
+        with suppress(OSError):
+            if self._live:
+                tqdm.write(text, sys.stderr)
+            elif self._speaks:
+                print(text, file=sys.stderr, flush=True)
 
     def warn(self, text: str) -> None:
         self.say(f"Warning: {text}")

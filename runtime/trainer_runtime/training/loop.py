@@ -5,14 +5,13 @@ from __future__ import annotations
 import signal
 import time
 from contextlib import ExitStack
-from dataclasses import dataclass, replace
+from dataclasses import replace
 from typing import Any
 
 from trainer_runtime.rank import Rank
 from trainer_runtime.together import SharedError
 from trainer_runtime.training.console import Console
 from trainer_runtime.training.course import Batch, Progress
-from trainer_runtime.training.journal import Journal
 from trainer_runtime.training.metrics import Record, finite_or_none
 from trainer_runtime.training.run import Run
 from trainer_runtime.training.saving import Saver
@@ -21,35 +20,28 @@ from trainer_runtime.training.start_up import Start, start_up
 from trainer_runtime.training.update import Outcome, evaluate, queue_micro_steps, read_outcome
 
 
-@dataclass(frozen=True)
-class Ending:
-    """Without a failure or a signal, the run has finished."""
-
-    failure: str | None = None
-    signal: int | None = None
-
-
-def train_rank(run: Run, rank: Rank) -> Ending:
+def train_rank(run: Run, rank: Rank) -> int:
+    """Returns the exit status."""
     console = Console(rank.index == 0, run.options.logging_steps)
     try:
         with ExitStack() as resources:
             resources.callback(console.close)
             return Loop(rank, run, start_up(rank, run, console, resources), console).train()
     except SharedError as error:
-        return Ending(failure=str(error))
+        console.say(f"Error: {error}")  # now, since a launcher kills every rank once the first has exited
+        return 1
 
 
 class Loop:
     def __init__(self, rank: Rank, run: Run, start: Start, console: Console) -> None:
         self._rank, self._run, self._options, self._console = rank, run, run.options, console
-        self._journal: Journal | None = start.journal
-        self._progress = start.progress
+        self._journal, self._progress = start.journal, start.progress
         self._course = run.course(rank.program)
         self._schedule = self._course.schedule(start.progress)
         self._saver = Saver(rank, run, start.weights, start.progress.step if start.resumed else None, console)
         self._lap_start = 0.0
 
-    def train(self) -> Ending:
+    def train(self) -> int:
         first_step, total = self._progress.step, self._schedule.total_steps
         batch = self._course.batch(self._progress, self._rank.index)
         self._lap()
@@ -126,8 +118,7 @@ class Loop:
             return
         rows = describe_rows(self._rank, self._course.epoch(before.epoch), batch)
         self._console.warn(
-            f"Skipped step {step}: its loss is {outcome.loss:.4g} and its gradient norm "
-            f"{outcome.grad_norm:.4g}. "
+            f"Skipped step {step}, with loss {outcome.loss:.4g} and gradient norm {outcome.grad_norm:.4g}. "
             f"Weights and moments are untouched. Its rows, in epoch {before.epoch + 1}:\n{rows}"
         )
         self._progress = replace(self._progress, non_finite_streak=before.non_finite_streak + 1)
@@ -162,20 +153,20 @@ class Loop:
             self._record({"step": step, "eval_loss": finite_or_none(loss)})
             self._console.say(f"step {step}  eval_loss {loss:.4f}")
 
-    def _stop(self, number: int) -> Ending:
+    def _stop(self, number: int) -> int:
         self._console.close()
         if self._progress.step == 0:
             self._console.say("Stopped before the first update, with nothing to save.")
-            return Ending(signal=number)
+            return 128 + number
         self._console.say(
             f"{signal.Signals(number).name}: saving step {self._progress.step} before stopping."
         )
         self._sync_metrics()
         folder = self._saver.save_now(self._progress)
         self._console.say(f"Stopped. The same command with --resume goes on from {folder}.")
-        return Ending(signal=number)
+        return 128 + number
 
-    def _finish(self) -> Ending:
+    def _finish(self) -> int:
         self._console.close()
         if self._progress.non_finite_streak and not self._progress.applied:
             raise self._diverged("every update was")
@@ -183,7 +174,7 @@ class Loop:
         if self._journal:  # nothing is left to do once final/ exists
             self._journal.draw_curves(finished=True)
         self._saver.export(self._progress)
-        return Ending()
+        return 0
 
     def _record(self, record: Record) -> None:
         if self._journal:

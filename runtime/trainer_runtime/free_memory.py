@@ -11,15 +11,14 @@ _CONTROL_GROUP_FILES = (
     ("", "memory.max", "memory.current"),
     ("memory", "memory.limit_in_bytes", "memory.usage_in_bytes"),
 )
-_UNKNOWN_BYTES = 1 << 30
 
 
-def available_bytes(root: Path = Path("/")) -> int:
+def free_host_bytes(root: Path = Path("/")) -> int | None:
     """The least of the host's free memory and of the room in each control group, as Slurm or Docker set."""
     try:
         (kilobytes,) = re.findall(r"MemAvailable: +(\d+)", (root / "proc/meminfo").read_text())
     except (OSError, ValueError):
-        return _UNKNOWN_BYTES
+        return None  # not Linux
     return max(0, min([int(kilobytes) * 1024, *_control_group_room(root)]))
 
 
