@@ -8,8 +8,11 @@ class BudgetCurve extends Chart {
     super("curve", 270);
     const point = (bytes, speed, name, title) => ({ bytes, speed, name, title });
     this.curves = figures.budget_curves.map(({ host_memory, points }) => {
-      const [name, title] = host_memory === null ? ["park", "with host memory to spare"] : ["keep", "at this budget"];
-      return points.map((p) => point(p.memory_budget, p.predicted_tokens_per_second, name, `Predicted ${title}`));
+      const [name, title] =
+        host_memory === null ? ["park", "with host memory to spare"] : ["keep", "at this budget"];
+      return points.map((p) =>
+        point(p.memory_budget, p.predicted_tokens_per_second, name, `Predicted ${title}`),
+      );
     });
     const { peak_bytes, predicted_tokens_per_second, published } = figures;
     this.marks = [point(peak_bytes, predicted_tokens_per_second, "ink", "This plan")];
@@ -41,7 +44,13 @@ class BudgetCurve extends Chart {
   paint() {
     this.rule(...this.speeds, whole);
     for (const bytes of ticks(...this.bytes, this.width / 110).values) {
-      this.fill("rule", Math.round(this.x(bytes)), BudgetCurve.TOP, 1, this.y(this.speeds[0]) - BudgetCurve.TOP);
+      this.fill(
+        "rule",
+        Math.round(this.x(bytes)),
+        BudgetCurve.TOP,
+        1,
+        this.y(this.speeds[0]) - BudgetCurve.TOP,
+      );
       if (this.x(bytes) < this.width - 20) this.write(size(bytes), this.x(bytes), this.height - 10, "center");
     }
     for (const points of this.curves.filter((each) => each.length)) {
@@ -68,7 +77,9 @@ class BudgetCurve extends Chart {
   describe(x, y) {
     const distance = (point) => Math.hypot(this.x(point.bytes) - x, this.y(point.speed) - y);
     const nearest = this.points.reduce((best, point) => (distance(point) < distance(best) ? point : best));
-    return distance(nearest) < 40 ? [nearest.title, `${whole(nearest.speed)} tokens/s in ${size(nearest.bytes)}`] : null;
+    return distance(nearest) < 40
+      ? [nearest.title, `${whole(nearest.speed)} tokens/s in ${size(nearest.bytes)}`]
+      : null;
   }
 }
 

@@ -6,15 +6,29 @@ const GUTTER = 84; // pixels on the left of a chart, for its labels
 
 function rowsOf(columns) {
   const keys = Object.keys(columns);
-  return columns[keys[0]].map((_, index) => Object.fromEntries(keys.map((key) => [key, columns[key][index]])));
+  return columns[keys[0]].map((_, index) =>
+    Object.fromEntries(keys.map((key) => [key, columns[key][index]])),
+  );
 }
 
 function inUnits(value, units) {
   const [scale, unit] = units.find(([scale]) => Math.abs(value) >= scale) ?? units.at(-1);
   return `${Number((value / scale).toPrecision(4))} ${unit}`;
 }
-const size = (bytes) => inUnits(bytes, [[1e12, "TB"], [1e9, "GB"], [1e6, "MB"], [1e3, "kB"], [1, "B"]]);
-const duration = (seconds) => inUnits(seconds, [[1, "s"], [1e-3, "ms"], [1e-6, "us"]]);
+const size = (bytes) =>
+  inUnits(bytes, [
+    [1e12, "TB"],
+    [1e9, "GB"],
+    [1e6, "MB"],
+    [1e3, "kB"],
+    [1, "B"],
+  ]);
+const duration = (seconds) =>
+  inUnits(seconds, [
+    [1, "s"],
+    [1e-3, "ms"],
+    [1e-6, "us"],
+  ]);
 const whole = (value) => Math.round(value).toLocaleString("en-US");
 
 /** Round values from `low` to `high`, about `count` of them, and the distance between two. */
@@ -113,5 +127,8 @@ addEventListener("scroll", () => showTip());
 addEventListener("pointermove", (event) => {
   const chart = Chart.all.find((each) => each.canvas === event.target);
   const [x, y] = chart?.locate(event) ?? [];
-  showTip(event, x >= GUTTER && !event.buttons ? chart.describe(x, y) : event.target.dataset?.tip?.split("\n"));
+  showTip(
+    event,
+    x >= GUTTER && !event.buttons ? chart.describe(x, y) : event.target.dataset?.tip?.split("\n"),
+  );
 });

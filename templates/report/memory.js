@@ -1,20 +1,30 @@
 // Memory over time: the bytes in use by kind, and the map of each arena.
 
 const buffers = rowsOf(figures.buffers);
-const STACKING = ["state", "ports", "gradients", "weights", "saved", "transient", "workspace"];
+const STACKING = [
+  "state",
+  "ports",
+  "accumulators",
+  "gradients",
+  "weights",
+  "saved",
+  "transient",
+  "workspace",
+];
 const meaningOf = (kind) => figures.meanings[kind] ?? kind;
 
-/** A chart of bytes, from none at the bottom to `most` at the top. */
+/** A chart of bytes, from `least` at the bottom to `most` at the top. */
 class BytesChart extends TimeChart {
   static MARGIN = 8;
 
   constructor(id, height, most) {
     super(id, height);
-    this.most = most;
+    [this.least, this.most] = [0, most];
   }
 
   y(bytes) {
-    return BytesChart.MARGIN + (1 - bytes / this.most) * (this.height - 2 * BytesChart.MARGIN);
+    const share = (this.most - bytes) / (this.most - this.least);
+    return BytesChart.MARGIN + share * (this.height - 2 * BytesChart.MARGIN);
   }
 }
 
@@ -25,7 +35,10 @@ class MemoryInUse extends BytesChart {
     super("memory", 180, 1.06 * (budget < 1.5 * figures.peak_bytes ? budget : figures.peak_bytes));
     const onCard = buffers.filter((buffer) => buffer.arena === "device");
     this.kinds = [...new Set([...STACKING, ...onCard.map((buffer) => buffer.kind)])];
-    const changes = onCard.flatMap(({ start, end, kind, size }) => [[start, kind, size], [end, kind, -size]]);
+    const changes = onCard.flatMap(({ start, end, kind, size }) => [
+      [start, kind, size],
+      [end, kind, -size],
+    ]);
     // From each moment until the next, the bytes of each kind.
     this.moments = [];
     const live = this.kinds.map(() => 0);
@@ -46,14 +59,15 @@ class MemoryInUse extends BytesChart {
     this.write(`budget, ${size(budget)}`, this.width - 4, this.y(budget) + 10, "right", "bad");
   }
 
-  /** The sum of the first `count` kinds. Each column of pixels shows its highest level, so no peak is lost. */
+  /** The sum of the first `count` kinds. A column of pixels shows its highest level: no peak is lost. */
   paintStack(count) {
     const levels = new Float64Array(Math.ceil(this.width) + 1);
     this.moments.slice(0, -1).forEach(({ time, live }, index) => {
       const visible = this.clip(time, this.moments[index + 1].time);
       if (!visible) return;
       const level = live.slice(0, count).reduce((sum, bytes) => sum + bytes);
-      for (let x = Math.floor(visible[0]); x < visible[0] + visible[1]; x++) levels[x] = Math.max(levels[x], level);
+      for (let x = Math.floor(visible[0]); x < visible[0] + visible[1]; x++)
+        levels[x] = Math.max(levels[x], level);
     });
     this.pen.beginPath();
     levels.forEach((level, x) => this.pen.rect(x, this.y(level), 1, this.y(0) - this.y(level)));
@@ -72,11 +86,24 @@ class MemoryInUse extends BytesChart {
 class ArenaMap extends BytesChart {
   constructor(arena, height, bytes) {
     super(`${arena}-arena`, height, bytes);
-    this.buffers = buffers.filter((buffer) => buffer.arena === arena);
+    this.bytes = bytes;
+    // The largest last, so that a pixel shows what fills most of it.
+    this.buffers = buffers.filter((buffer) => buffer.arena === arena).sort((a, b) => a.size - b.size);
+  }
+
+  /** Zoomed in, the map shows just the offsets at which something changes. */
+  fitOffsets() {
+    const inView = (time) => view.start < time && time < view.start + view.seconds;
+    const changing = this.buffers.filter((buffer) => inView(buffer.start) || inView(buffer.end));
+    [this.least, this.most] = [0, this.bytes];
+    if (view.seconds === view.limit || !changing.length) return;
+    this.least = changing.reduce((least, buffer) => Math.min(least, buffer.offset), Infinity);
+    this.most = changing.reduce((most, buffer) => Math.max(most, buffer.offset + buffer.size), 0);
   }
 
   paint() {
-    this.rule(0, this.most, size);
+    this.fitOffsets();
+    this.rule(this.least, this.most, size);
     for (const buffer of this.buffers) {
       const visible = this.clip(buffer.start, buffer.end);
       if (!visible) continue;
@@ -86,7 +113,13 @@ class ArenaMap extends BytesChart {
       this.pen.globalAlpha = view.highlights(buffer.name) ? 1 : TimeChart.DIMMED;
       // Whole pixels, or thousands of thin buffers would fade into the background.
       const [row, rows] = [Math.round(top), Math.max(1, Math.round(top + height) - Math.round(top))];
-      this.fill(buffer.kind, left, row, width > 5 ? width - 0.5 : Math.max(width, 0.5), rows > 3 ? rows - 0.5 : rows);
+      this.fill(
+        buffer.kind,
+        left,
+        row,
+        width > 5 ? width - 0.5 : Math.max(width, 0.5),
+        rows > 3 ? rows - 0.5 : rows,
+      );
       if (height > 13) this.writeIfRoom(buffer.name, left, width, top + height / 2, "on-tone");
     }
   }
@@ -94,7 +127,8 @@ class ArenaMap extends BytesChart {
   describe(x, y) {
     const time = this.time(x);
     const held = this.buffers.filter((buffer) => buffer.start <= time && time <= buffer.end);
-    const within = (reach) => held.find((b) => this.y(b.offset + b.size) - reach <= y && y <= this.y(b.offset) + reach);
+    const within = (reach) =>
+      held.find((b) => this.y(b.offset + b.size) - reach <= y && y <= this.y(b.offset) + reach);
     const buffer = within(0) ?? within(1);
     if (!buffer) return null;
     return [

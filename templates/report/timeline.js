@@ -1,8 +1,13 @@
 // The streams, under a ruler of passes and layers.
 
-const STREAM_NAMES = { compute: "compute", collective: "collective", to_host: "to host", to_device: "to device" };
+const STREAM_NAMES = {
+  compute: "compute",
+  collective: "collective",
+  to_host: "to host",
+  to_device: "to device",
+};
 
-/** Merges the compute stream's work into runs that `nameOf` gives one name. Recomputation is backward work. */
+/** The compute stream's work, in runs to which `nameOf` gives one name. Recomputation counts as backward. */
 function runsOf(nameOf) {
   const runs = [];
   for (const span of work.filter((each) => each.stream === "compute")) {
@@ -28,12 +33,15 @@ function streamLanes(prefix) {
 
 function describeWork(span) {
   const seconds = span.measured_seconds || span.seconds;
-  const speed = span.flops ? `${(span.flops / seconds / 1e12).toPrecision(4)} TFLOP/s` : `${size(span.bytes / seconds)}/s`;
+  const speed = span.flops
+    ? `${(span.flops / seconds / 1e12).toPrecision(4)} TFLOP/s`
+    : `${size(span.bytes / seconds)}/s`;
   return [
     span.label,
     `${span.operator} (${span.tier}), ${size(span.bytes)}`,
     `predicted: ${duration(span.seconds)}, starting at ${duration(span.start)}`,
-    isMeasured && `measured: ${duration(span.measured_seconds)}, starting at ${duration(span.measured_start)}`,
+    isMeasured &&
+      `measured: ${duration(span.measured_seconds)}, starting at ${duration(span.measured_start)}`,
     speed,
   ];
 }
@@ -86,7 +94,8 @@ class Timeline extends TimeChart {
   /** What is under the pointer, or else within two pixels of it. */
   find(x, y) {
     const items = this.lanes.find((lane) => lane.top <= y && y < lane.top + lane.height)?.items ?? [];
-    const within = (reach) => items.find((i) => i.start <= this.time(x + reach) && this.time(x - reach) <= i.end);
+    const within = (reach) =>
+      items.find((i) => i.start <= this.time(x + reach) && this.time(x - reach) <= i.end);
     return within(0) ?? within(2);
   }
 

@@ -30,14 +30,19 @@ const seen = {
   requests: performance.getEntriesByType("resource").length,
   overflows: document.documentElement.scrollWidth > innerWidth,
   background: getComputedStyle(document.body).backgroundColor,
-  colours: Object.fromEntries([...document.querySelectorAll("canvas")].map((each) => [each.id, colours(each)])),
+  colours: Object.fromEntries(
+    [...document.querySelectorAll("canvas")].map((each) => [each.id, colours(each)]),
+  ),
 };
 
 // The longest piece of work, found from its predicted time alone.
 const { start, seconds, stream, measured_start = [], measured_seconds = [] } = figures.timeline;
 const longest = seconds.indexOf(Math.max(...seconds.filter((_, index) => stream[index] === "compute")));
-const end = Math.max(...start.map((at, i) => Math.max(at + seconds[i], measured_start[i] + measured_seconds[i] || 0)));
-const x = GUTTER + ((start[longest] + seconds[longest] / 2) / end) * (element("timeline").clientWidth - GUTTER);
+const end = Math.max(
+  ...start.map((at, i) => Math.max(at + seconds[i], measured_start[i] + measured_seconds[i] || 0)),
+);
+const x =
+  GUTTER + ((start[longest] + seconds[longest] / 2) / end) * (element("timeline").clientWidth - GUTTER);
 const atFirst = pictures();
 seen.longest = figures.timeline.label[longest];
 seen.hover = tipAt("timeline", x, COMPUTE_LANE);
@@ -45,7 +50,8 @@ seen.memoryHover = tipAt("memory", x, 100);
 seen.arenaHover = tipAt("device-arena", x, element("device-arena").clientHeight - 12);
 
 seen.plainWheelScrolls = send("wheel", "timeline", x, COMPUTE_LANE, { deltaY: -100 });
-for (let turn = 0; turn < 6; turn++) send("wheel", "timeline", x, COMPUTE_LANE, { deltaY: -100, ctrlKey: true });
+for (let turn = 0; turn < 6; turn++)
+  send("wheel", "timeline", x, COMPUTE_LANE, { deltaY: -100, ctrlKey: true });
 seen.zoomRedraws = changedSince(atFirst);
 seen.hoverAfterZoom = tipAt("timeline", x, COMPUTE_LANE);
 

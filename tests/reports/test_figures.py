@@ -41,6 +41,7 @@ def test_the_breakdowns_add_up(tight):
     assert sum(parts.values()) == pytest.approx(report["predicted_step_seconds"], abs=1e-7)
     assert {"matrix products", "attention", "delta rule", "recomputation", "optimizer"} <= set(parts)
     assert sum(report["memory_at_peak"].values()) == report["peak_bytes"]
+    assert 3 * report["memory_at_peak"]["accumulators"] == report["memory_at_peak"]["state"]
     assert min(report["memory_at_peak"].values()) >= 0
     assert (
         sum(row["flops"] for row in report["operators"]) == report["model_flops"] + report["recomputed_flops"]

@@ -2,10 +2,12 @@
 
 from __future__ import annotations
 
+import re
 from collections import defaultdict
 
-from trainer_compiler.ops.movement import Fetch
 from trainer_compiler.plan.planner import Plan
+from trainer_compiler.plan.problem import Item
+from trainer_compiler.plan.storage import Storage
 from trainer_compiler.report import Row
 from trainer_compiler.report.step import NANOSECONDS
 
@@ -17,7 +19,7 @@ def memory_at_peak(plan: Plan) -> dict[str, int]:
     kinds: dict[str, int] = defaultdict(int)
     for storage in storages.all:
         if storage.arena == "device" and storage.first <= position <= storage.last:
-            kinds[storage.kind] += storage.size
+            kinds[_kind(storage)] += storage.size
     largest_first = dict(sorted(kinds.items(), key=lambda kind: -kind[1]))
     return largest_first | {"unused": plan.peak_bytes - sum(kinds.values())}
 
@@ -29,7 +31,7 @@ def buffer_rows(plan: Plan) -> list[Row]:
     return [
         {
             "name": storage.name,
-            "kind": storage.kind,
+            "kind": _kind(storage),
             "arena": storage.arena,
             "offset": plan.memory.buffers[plan.memory.index[storage]].offset,
             "size": storage.size,
@@ -42,37 +44,33 @@ def buffer_rows(plan: Plan) -> list[Row]:
 
 def saved_rows(plan: Plan) -> list[Row]:
     """Each choice that the planner made, beside what the alternatives cost in one micro-step."""
-    problem = plan.draft.analysis.problem
-    rerun = {
-        value.name
-        for node in plan.training.graph.nodes
-        if node.phase == "recompute" and not isinstance(node.operator, Fetch)
-        for value in node.outputs
-    }
-    # The outputs of one node are one row, unless they go different ways.
-    outputs: dict[str, dict[str, list[str]]] = defaultdict(lambda: defaultdict(list))
+    problem, graph = plan.draft.analysis.problem, plan.training.graph
+    remade = (value for node in graph.nodes if node.phase == "recompute" for value in node.outputs)
+    wanted_again = {value.name for value in remade if graph.consumers[value]}
+    # The numbered outputs of a node are one row, unless they go different ways.
+    groups: dict[tuple[str, str], list[Item]] = defaultdict(list)
     for name, item in problem.items.items():
-        if item.keepable and (plan.choices[name] != "recompute" or name in rerun):
-            outputs[item.producer][plan.choices[name]].append(name)
+        if item.keepable and (plan.choices[name] != "recompute" or name in wanted_again):
+            groups[re.sub(r"\.\d+$", "", name), plan.choices[name]].append(item)
     rows = []
-    for producer, by_choice in outputs.items():
-        for choice, names in by_choice.items():
-            block, _, value = (producer.removesuffix(".0") if len(by_choice) == 1 else names[0]).partition(
-                "/"
-            )
-            size = sum(problem.items[name].nbytes for name in names)
-            parkable = all(problem.items[name].parkable for name in names)
-            rows.append(
-                {
-                    "block": block,
-                    "value": _alike_in_every_block(block, value),
-                    "choice": choice,
-                    "bytes": size,
-                    "recompute_seconds": round(problem.steps[producer].seconds, NANOSECONDS),
-                    "transfer_seconds": round(size / problem.host_rate, NANOSECONDS) if parkable else None,
-                }
-            )
+    for (name, choice), items in groups.items():
+        block, _, value = name.partition("/")
+        size, parkable = sum(item.nbytes for item in items), all(item.parkable for item in items)
+        rows.append(
+            {
+                "block": block,
+                "value": _alike_in_every_block(block, value),
+                "choice": choice,
+                "bytes": size,
+                "recompute_seconds": round(problem.steps[items[0].producer].seconds, NANOSECONDS),
+                "transfer_seconds": round(size / problem.host_rate, NANOSECONDS) if parkable else None,
+            }
+        )
     return rows
+
+
+def _kind(storage: Storage) -> str:
+    return "accumulators" if storage.name.startswith("accumulator/") else storage.kind
 
 
 def _alike_in_every_block(block: str, value: str) -> str:

@@ -64,7 +64,8 @@ def _columns(rows: list[Row]) -> Row:
 
 def _grid(report: Report, blocks: list[str]) -> list[SavedValue]:
     by_value: dict[str, dict[str, Row]] = {}
-    for row in report["saved_values"]:
+    # Where a node's outputs go different ways, the largest has the cell.
+    for row in sorted(report["saved_values"], key=lambda row: row["bytes"]):
         by_value.setdefault(row["value"], {})[row["block"]] = row
     lines = []
     for name, rows in by_value.items():

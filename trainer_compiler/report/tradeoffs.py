@@ -51,14 +51,14 @@ def tradeoffs(plan: Plan) -> Report:
         points = [{"memory_budget": b} | point(s) for b in sorted(solutions) if (s := solutions[b])]
         return {"host_memory": None if host > job.host_memory else host, "points": points}
 
-    sparse = len(problem.items) > MANY_ITEMS or job.host_memory > 0
+    sparse = len(problem.items) > MANY_ITEMS
     curves, more_host = [curve(job.host_memory, SPARSE_SPACING if sparse else SPACING)], None
     plenty = sum(item.nbytes for item in problem.items.values())
     if plenty > job.host_memory and not job.hardware.is_cpu:
         parked = solve(job.memory_budget, plenty)
         if parked and parked.seconds < (1 - WORTH_ADVISING) * own.seconds:
             more_host = {"host_memory": parked.host_bytes} | point(parked)
-        if len(problem.items) <= MANY_ITEMS:
+        if not sparse:
             curves.append(curve(plenty, SPARSE_SPACING))
     return {"with_more_host_memory": more_host, "budget_curves": curves}
 

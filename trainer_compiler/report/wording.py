@@ -14,6 +14,7 @@ from trainer_compiler.spec.job import format_size as size
 CHOICES = {"keep": "kept", "recompute": "recomputed", "park": "parked"}
 KIND_MEANINGS = {
     "state": "master weights and moments",
+    "accumulators": "gradient accumulators",
     "weights": "gathered weights",
     "gradients": "gradient shards",
     "saved": "activations kept for backward",
@@ -95,7 +96,7 @@ def host_memory(report: Report) -> str:
     more, allowed = report["with_more_host_memory"], report["job"]["host_memory"]
     use = f"{size(report['host_bytes'])} of {size(allowed)}." if allowed else "None is used."
     if not more:
-        return f"{use} {'More' if allowed else 'It'} would not shorten the step."
+        return f"{use} {'More' if allowed else 'It'} would gain little or nothing."
     step = report["predicted_step_seconds"]
     saved = step - more["predicted_step_seconds"]
     unit, scale = ("GB", 1e9) if more["host_memory"] >= 1e9 else ("MB", 1e6)
@@ -128,7 +129,8 @@ def measured_line(report: Report) -> str:
     error = report["predicted_step_seconds"] / measured["step_seconds"] - 1
     return (
         f"{duration(measured['step_seconds'])} a step, {measured['tokens_per_second_per_gpu']:,.0f} tokens/s "
-        f"a rank and {size(measured['peak_bytes'])} on {measured['card']}; the prediction is {error:+.1%} off"
+        f"a rank and {size(measured['peak_bytes'])} on {measured['card']}; "
+        f"the prediction is {abs(error):.1%} too {'long' if error > 0 else 'short'}"
     )
 
 
