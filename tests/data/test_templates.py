@@ -97,6 +97,12 @@ def test_a_default_system_prompt_is_not_part_of_an_opening_answer(read, model):
     ]
 
 
+def test_a_template_may_insist_on_a_system_message(read, model):
+    insist = "{% if messages[0].role != 'system' %}{{ raise_exception('System first.') }}{% endif %}"
+    write_tokenizer(model, chat_template=insist + CHATML)
+    assert target_texts(read([[say("system", "Hi."), *TWO_TURNS]]), model) == [f"Yes?{END}", f"No.{END}"]
+
+
 def test_the_end_of_turn_is_trained_when_it_is_also_the_pad(read, model):
     write_tokenizer(model, pad_token=END, chat_template=CHATML)
     row = read([{"messages": short_chat()}], seq_len=64).pack(shuffle=False).epoch().row(0)

@@ -104,11 +104,9 @@ def _masked_document(job: MaskedJob, ids: np.ndarray, targets: list[Span]) -> Do
         opening = _missing_opening(ids, job.tokenizer)
         ending = _missing_ending(ids, job.tokenizer.answer_end, job.tokenizer)
         ids, labels = _joined(opening, ids, ending), _joined([NO_TARGET] * len(opening), labels, ending)
-    return (
-        Document(job.file, job.line, ids, labels)
-        if count_targets(labels)
-        else Notice(job.file, job.line, NO_TARGETS)
-    )
+    if not count_targets(labels):
+        return Notice(job.file, job.line, NO_TARGETS)
+    return Document(job.file, job.line, ids, labels)
 
 
 def _missing_opening(ids: np.ndarray, tokenizer: Tokenizer) -> list[int]:

@@ -60,17 +60,28 @@ class TurnFinder:
     @cached_property
     def ends_with_a_stop(self) -> bool:
         with suppress(BadRecord):
-            return bool(self._stop.search(self._render([ASK, ANSWER], []).text.partition("Xanswer")[2]))
+            after_answer = self._render([*self._opening, ASK, ANSWER], []).text.partition("Xanswer")[2]
+            return bool(self._stop.search(after_answer))
         return True
+
+    @cached_property
+    def _opening(self) -> list[Message]:
+        """What every sample starts with: some templates insist on a system message."""
+        with suppress(BadRecord):
+            self._render([ASK, ANSWER], [])
+            return []
+        return [SYSTEM]
 
     def _choose_method(self, with_tools: bool) -> Method:
         tool_use = [self.dialect.adapt(USE_TOOL), REPLY] if with_tools else []
-        sample = [ASK, EARLIER, ASK_AGAIN, *tool_use, ANSWER]
+        sample = [*self._opening, ASK, EARLIER, ASK_AGAIN, *tool_use, ANSWER]
         tools = TOOLS if with_tools else []
         try:
             rendering = self._render(sample, tools)
-        except BadRecord:  # it wants chats of some other shape, so there is nothing to test with
-            return self._choose_method(False) if with_tools else self._by_loops
+        except BadRecord:
+            if with_tools:  # it wants them in some other shape
+                return self._choose_method(False)
+            raise _unreadable() from None
         expected = ["Xearlier", "Xanswer"] if "Xearlier" in rendering.text else ["Xanswer"]
         for method in (self._by_markers, self._by_loops, self._by_prefixes):
             with suppress(BadRecord):
@@ -92,7 +103,7 @@ class TurnFinder:
 
     @cached_property
     def _markers_hold_the_stop(self) -> bool:
-        rendering = self._render([ASK, ANSWER], [])
+        rendering = self._render([*self._opening, ASK, ANSWER], [])
         return any(self._stop.search(rendering.text, *span) for _, span in rendering.marked)
 
     def _by_loops(self, messages: list[Message], tools: Tools, rendering: Rendering) -> Turns:
@@ -133,7 +144,8 @@ class TurnFinder:
 
     def _learn_header(self, before: list[Message]) -> str:
         tools = TOOLS if REPLY in before else []
-        before = [self.dialect.adapt(message) for message in before]
+        opening = [] if SYSTEM in before else self._opening
+        before = [*opening, *map(self.dialect.adapt, before)]
         after = [] if ASK in before else [ASK]  # some templates insist on a question
         rendering = self._render([*before, ANSWER, *after], tools)
         if len(before) not in rendering.written:
@@ -153,10 +165,11 @@ class TurnFinder:
     @cached_property
     def _closings(self) -> list[str]:
         """What follows the words of an earlier turn, and of the last one."""
-        rendering = self._render([ASK, EARLIER, ASK_AGAIN, ANSWER], [])
-        if not (1 in rendering.written and 3 in rendering.written):
+        sample = [*self._opening, ASK, EARLIER, ASK_AGAIN, ANSWER]
+        rendering = self._render(sample, [])
+        if not all(index in rendering.written for index in _assistants(sample)):
             return [rendering.text.partition("Xanswer")[2]]
-        turns = (rendering.text[slice(*rendering.written[index][-1])] for index in (1, 3))
+        turns = (rendering.text[slice(*rendering.written[index][-1])] for index in _assistants(sample))
         return [re.split("Xearlier|Xanswer", turn)[-1] for turn in turns]
 
     def _end_of_turn(self, text: str, start: int, end: int) -> int:
