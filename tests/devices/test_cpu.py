@@ -11,7 +11,6 @@ from tests.support.mutations import needed_waits, real_program, with_entry, with
 from tests.support.toy_program import expected_once, references, toy_program, train_once
 from tests.support.updates import random_row, run_updates
 from trainer_runtime.devices.cpu_debug import legal_order
-from trainer_runtime.devices.host_memory import free_host_bytes
 from trainer_runtime.errors import UserError
 from trainer_runtime.hosting import Hosting, host
 from trainer_runtime.program import STREAMS, Compute, Record, Wait
@@ -65,25 +64,6 @@ def test_a_write_of_the_wrong_dtype_is_not_converted():
 def test_a_job_too_large_for_the_host_is_refused():
     with pytest.raises(UserError, match=r"needs 2000000\.0 GB of host memory"):
         run(replace(toy_program(2), arena_bytes={"device": 10**15, "host": 0}))
-
-
-@pytest.mark.parametrize(
-    ("group", "free"),
-    [
-        ({"job/memory.max": "max"}, 9 * 1024),
-        (
-            {"job/memory.max": "5000", "job/memory.current": "4500", "job/memory.stat": "active_file 3500"},
-            4000,
-        ),
-        ({"memory/job/step/memory.limit_in_bytes": "700", "memory/job/step/memory.usage_in_bytes": "1"}, 699),
-    ],
-)
-def test_a_control_groups_limit_counts_but_its_file_cache_does_not(tmp_path, group, free):
-    files = {"proc/meminfo": "MemAvailable:  9 kB", "proc/self/cgroup": "0::/job/step"}
-    for name, text in (files | {f"sys/fs/cgroup/{name}": text for name, text in group.items()}).items():
-        (tmp_path / name).parent.mkdir(parents=True, exist_ok=True)
-        (tmp_path / name).write_text(text)
-    assert free_host_bytes(tmp_path) == free
 
 
 def test_shuffled_orders_are_legal_and_differ():

@@ -9,7 +9,8 @@ import numpy as np
 
 from trainer_runtime import __version__
 from trainer_runtime.checking.findings import Finding
-from trainer_runtime.devices.host_memory import free_host_bytes, require_host_memory
+from trainer_runtime.devices.host_memory import require_host_memory
+from trainer_runtime.free_memory import free_host_bytes
 from trainer_runtime.manifest import verify_package
 from trainer_runtime.package import Package
 from trainer_runtime.program import Compute, Gemm, Program

@@ -1,45 +1,20 @@
-"""The host's memory: how much is free, and which of it is close to a card."""
+"""The host's memory: asking for it safely, and getting it close to a card."""
 
 from __future__ import annotations
 
 import mmap
 import os
-import re
 from collections.abc import Iterator
 from concurrent.futures import ThreadPoolExecutor
 from contextlib import contextmanager, suppress
-from itertools import product
 from pathlib import Path
 
 import numpy as np
 
 from trainer_runtime.errors import UserError
+from trainer_runtime.free_memory import free_host_bytes
 
 TOUCH_BYTES = 64 << 20  # that a thread brings into memory at a time
-# In versions 2 and 1: the mount, the files of the limit and the use, and the prefix of a subtree's figures.
-_CONTROL_GROUPS = (
-    ("", "memory.max", "memory.current", ""),
-    ("memory", "memory.limit_in_bytes", "memory.usage_in_bytes", "total_"),
-)
-
-
-def free_host_bytes(root: Path = Path("/")) -> int | None:
-    """The least of the machine's free memory and its control groups' room; None where that is not known."""
-    available = _figure(root / "proc/meminfo", r"MemAvailable:\s*(\d+) kB")
-    return max(0, min([available * 1024, *_control_group_room(root)])) if available else None
-
-
-def _control_group_room(root: Path) -> Iterator[int]:
-    """Slurm and Docker set their limits on this process's group, or on one above it."""
-    for membership in _read(root / "proc/self/cgroup").splitlines():
-        group = Path(membership.split(":", 2)[-1].lstrip("/"))
-        for ancestor, (mount, limit, usage, scope) in product((group, *group.parents), _CONTROL_GROUPS):
-            folder = root / "sys/fs/cgroup" / mount / ancestor
-            if most := _figure(folder / limit, r"(\d+)"):
-                # The use includes cached files, such as the last checkpoint, which the kernel gives back.
-                lists = (rf"(?m)^{scope}{state}_file (\d+)" for state in ("active", "inactive"))
-                cached = sum(_figure(folder / "memory.stat", pattern) for pattern in lists)
-                yield most - _figure(folder / usage, r"(\d+)") + cached
 
 
 def require_host_memory(needed: int, who: str, remedy: str = "build a smaller job") -> None:
@@ -74,11 +49,6 @@ def near_device(pci_address: str) -> Iterator[None]:
         yield
     finally:
         os.sched_setaffinity(0, allowed)
-
-
-def _figure(path: Path, pattern: str) -> int:
-    found = re.search(pattern, _read(path))
-    return int(found[1]) if found else 0
 
 
 def _read(path: Path) -> str:
