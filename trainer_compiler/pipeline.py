@@ -8,7 +8,7 @@ from typing import Any
 
 from trainer_compiler.emit.folder import check_replaceable, write_folder
 from trainer_compiler.emit.nvcc import compile_sources, find_nvcc
-from trainer_compiler.emit.package import runnable_files, source_files
+from trainer_compiler.emit.package import plan_only_files, runnable_files, source_files
 from trainer_compiler.emit.program import emit_program
 from trainer_compiler.emit.sources import Source, Sources
 from trainer_compiler.ir.printer import format_graph
@@ -64,7 +64,6 @@ def build(
     if dump_graphs:
         for index, (name, graph) in enumerate(compiled.plan.graphs.items()):
             files[f"graphs/{index}-{name}.txt"] = format_graph(graph).encode()
-    if not plan_only:
-        files |= runnable_files(compiled.program, cubins)
+    files |= plan_only_files() if plan_only else runnable_files(compiled.program, cubins)
     write_folder(folder, files)
     return report

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import gc
 from collections.abc import Sequence
 from pathlib import Path
 from typing import Any, NoReturn
@@ -15,11 +16,12 @@ from trainer_compiler.cli.tune import tune
 from trainer_compiler.report.forms import read_report
 from trainer_compiler.spec import bundled_hardware, bundled_models, load_model
 from trainer_compiler.spec.job import format_size
+from trainer_compiler.spec.model_sources import names_checkpoint
 from trainer_compiler.tuning.store import load_tuning
 from trainer_runtime import __version__
 from trainer_runtime.cli import CONTEXT_SETTINGS, Folder
 from trainer_runtime.command import run_command
-from trainer_runtime.data.command import data_command
+from trainer_runtime.data.command import make_data_command
 
 
 @click.group(context_settings=CONTEXT_SETTINGS)
@@ -69,10 +71,19 @@ def list_specs() -> None:
 
 
 compiler.add_command(report)
+
+
+def _spec_vocabulary(model: str) -> int | None:
+    """A spec has no tokenizer, so `data` shows bytes for it."""
+    return None if names_checkpoint(model) else load_model(model).vocab_size
+
+
 compiler.add_command(train)
 compiler.add_command(tune)
-compiler.add_command(data_command, "data")
+compiler.add_command(make_data_command(_spec_vocabulary), "data")
 
 
 def main(args: Sequence[str] | None = None) -> NoReturn:
+    # Planning makes millions of small objects and no cycles; sweeping them at the usual rate doubles its time.
+    gc.set_threshold(200_000)
     run_command(compiler, "trainer-compiler", args)

@@ -21,6 +21,10 @@ def source_files(sources: Sequence[Source]) -> Files:
     return {name: text.encode() for name, text in files.items()}
 
 
+def plan_only_files() -> Files:
+    return {"__main__.py": template_environment().get_template("plan_only_main.py.j2").render().encode()}
+
+
 def runnable_files(program: Program, cubins: Sequence[Cubin]) -> Files:
     files = {
         "__main__.py": template_environment().get_template("package_main.py.j2").render().encode(),

@@ -11,6 +11,7 @@ from itertools import groupby
 
 from trainer_compiler.ir import Builder, Graph, Node, Value
 from trainer_compiler.ops.attention import AttentionGrad
+from trainer_compiler.ops.delta_rule import DeltaRuleBackward
 from trainer_compiler.ops.views import Concat, Split
 
 
@@ -34,9 +35,10 @@ def limit_workspaces(graph: Graph, most_bytes: int) -> Graph:
     """Some operators tile their work themselves, to fit the scratch memory that their attribute allows."""
 
     def limited(node: Node) -> Node:
-        if not isinstance(node.operator, AttentionGrad):
+        if not isinstance(node.operator, AttentionGrad | DeltaRuleBackward):
             return node
-        return replace(node, operator=replace(node.operator, workspace_bytes=most_bytes))
+        allowed = min(node.operator.workspace_bytes, most_bytes)
+        return replace(node, operator=replace(node.operator, workspace_bytes=allowed))
 
     return Graph(graph.inputs, tuple(map(limited, graph.nodes)), graph.outputs)
 

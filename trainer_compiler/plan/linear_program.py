@@ -42,7 +42,7 @@ class LinearProgram:
         """The optimum if binary variables could be fractions. None if there is no solution even so."""
         return self._run(objective, np.array(self.floors), np.array(self.limits), 0, NODE_LIMIT)
 
-    def minimise(self, objective: np.ndarray, relaxed: np.ndarray) -> np.ndarray | None:
+    def minimise(self, objective: np.ndarray, relaxed: np.ndarray, close: float = CLOSE) -> np.ndarray | None:
         """Layers are alike, so a whole search drowns in equal solutions; but the relaxation settles almost
         every variable. The search therefore starts with those settled, and frees them only if it must.
         """
@@ -60,7 +60,7 @@ class LinearProgram:
             found = self._run(objective, low, high, self.binaries, NODE_LIMIT)
             if found is not None and (best is None or objective @ found < objective @ best):
                 best = found
-            if best is not None and objective @ best <= (1 + CLOSE) * (objective @ relaxed):
+            if best is not None and objective @ best <= (1 + close) * (objective @ relaxed):
                 break
         return best
 

@@ -3,16 +3,19 @@
 from __future__ import annotations
 
 import math
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
 from dataclasses import replace
+from typing import Any
 
-from trainer_compiler.plan.planner import Planner
-from trainer_compiler.spec import JobSpec
+from trainer_compiler.plan.planner import Plan, Planner
+from trainer_compiler.plan.storage import Storage
 from trainer_compiler.spec.hardware import MOST_RANKS
 from trainer_compiler.spec.job import format_size
 from trainer_runtime.errors import UserError
 
-SEARCH_STEPS = 4
+SEARCH_STEPS = 5
+# A setting that fits is not improved on by less than this share.
+NEAR = 0.04
 
 
 def refuse(planner: Planner) -> UserError:
@@ -24,9 +27,9 @@ def refuse(planner: Planner) -> UserError:
         unit = 10 ** max(0, len(str(needed)) - 3)
         rounded = min(math.ceil(needed / unit) * unit, most)
         remedies.append(f"--memory-budget {format_size(rounded).replace(' ', '')}")
-    if seq_len := _longest_sequence(planner):
+    if seq_len := _longest_sequence(planner.leanest):
         remedies.append(f"--seq-len {seq_len}")
-    if not job.hardware.is_cpu and (ranks := _fewest_ranks(planner)):
+    if not job.hardware.is_cpu and (ranks := _fewest_ranks(planner.leanest)):
         remedies.append(f"--gpus {ranks}x{job.hardware.name}")
     advice = f"It would fit with any one of: {'; '.join(remedies)}." if remedies else "Use a smaller model."
     if not remedies and not job.hardware.is_cpu:
@@ -34,58 +37,52 @@ def refuse(planner: Planner) -> UserError:
     if not job.host_memory and not job.hardware.is_cpu:
         advice += " --host-memory lets activations wait on the host, and lowers the need."
     return UserError(
-        f"{job.model.name} on {job.gpus} at {job.seq_len:,} tokens needs at least {format_size(needed)} "
-        f"a rank, and the budget is {format_size(job.memory_budget)}. {advice}"
+        f"{job.model.name} on {job.gpus} at {job.seq_len:,} tokens does not fit: its leanest plan "
+        f"needs {format_size(needed)} a rank, and the budget is {format_size(job.memory_budget)}. {advice}"
     )
 
 
-def _least_bytes(job: JobSpec) -> int:
-    return Planner(job).leanest.peak_bytes
+def _longest_sequence(lean: Plan) -> int | None:
+    def next_guess(plan: Plan) -> int | None:
+        activations = _bytes_at_peak(plan, lambda storage: storage.kind in ("saved", "transient"))
+        room = plan.job.memory_budget - (plan.peak_bytes - activations)
+        tokens = min(plan.job.seq_len * room // max(activations, 1), lean.job.seq_len - 1)
+        return tokens - tokens % (256 if tokens >= 2048 else 16) if tokens >= 16 else None
 
-
-def _longest_sequence(planner: Planner) -> int | None:
-    job = planner.job
-    if planner.leanest.draft.analysis.problem.update_bytes > job.memory_budget:
+    if lean.draft.analysis.problem.update_bytes > lean.job.memory_budget:
         return None
-
-    def rounded(tokens: float) -> int:
-        step = 256 if tokens >= 2048 else 16
-        return max(step, int(tokens) // step * step)
-
-    shortest = min(rounded(job.seq_len / 16), 2048)
-    return _search(planner, job.seq_len, shortest, lambda n: replace(job, seq_len=n), float, rounded)
+    return max(_fitting(lean, "seq_len", next_guess), default=None)
 
 
-def _fewest_ranks(planner: Planner) -> int | None:
-    job = planner.job
+def _fewest_ranks(lean: Plan) -> int | None:
+    def next_guess(plan: Plan) -> int | None:
+        sharded = _bytes_at_peak(plan, lambda s: s.kind == "state" or s.name.endswith("/reduce_scatter"))
+        room = plan.job.memory_budget - (plan.peak_bytes - sharded)
+        ranks = math.ceil(plan.job.ranks * sharded / room) if room > 0 else MOST_RANKS + 1
+        return max(ranks, lean.job.ranks + 1) if ranks <= MOST_RANKS else None
 
-    def rounded(share: float) -> int:
-        return math.ceil(1 / share - 1e-9)
-
-    most = min(MOST_RANKS, max(256, 4 * job.ranks))
-    return _search(planner, job.ranks, most, lambda n: replace(job, ranks=n), lambda n: 1 / n, rounded)
+    # One rank holds whole gradients and exchanges nothing, so it says little about several.
+    start = lean if lean.job.ranks > 1 else Planner(replace(lean.job, ranks=2)).leanest
+    return min(_fitting(start, "ranks", next_guess), default=None)
 
 
-def _search(
-    planner: Planner,
-    failing: int,
-    fitting: int,
-    job_with: Callable[[int], JobSpec],
-    load: Callable[[int], float],
-    setting: Callable[[float], int],
-) -> int | None:
-    """Narrows in on the setting that just fits. Memory is nearly linear in its `load`, so few steps do."""
-    budget = planner.job.memory_budget
-    over, under = planner.leanest.peak_bytes, _least_bytes(job_with(fitting))
-    if under > budget:
-        return None
-    for _ in range(SEARCH_STEPS):
-        guess = setting(load(fitting) + (load(failing) - load(fitting)) * (budget - under) / (over - under))
-        if not load(fitting) < load(guess) < load(failing):
-            break
-        needed = _least_bytes(job_with(guess))
-        if needed <= budget:
-            fitting, under = guess, needed
-        else:
-            failing, over = guess, needed
-    return fitting
+def _fitting(plan: Plan, setting: str, next_guess: Callable[[Plan], int | None]) -> Iterator[int]:
+    """Values of a setting that fit. Each guess scales the bytes that depend on it, so few are needed."""
+    tried = {getattr(plan.job, setting)}
+    for remaining in reversed(range(SEARCH_STEPS + 1)):
+        value, guess = getattr(plan.job, setting), next_guess(plan)
+        if plan.peak_bytes <= plan.job.memory_budget:
+            yield value
+            if guess and abs(guess - value) <= NEAR * value:
+                return
+        if guess is None or guess in tried or not remaining:
+            return
+        tried.add(guess)
+        changes: dict[str, Any] = {setting: guess}
+        plan = Planner(replace(plan.job, **changes)).leanest
+
+
+def _bytes_at_peak(plan: Plan, counts: Callable[[Storage], bool]) -> int:
+    storages = plan.training.storages
+    chosen = [storage for storage in storages.all if storage.arena == "device" and counts(storage)]
+    return int(storages.live_bytes(chosen)[storages.live_bytes().argmax()])

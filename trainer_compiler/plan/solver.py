@@ -14,6 +14,8 @@ from trainer_compiler.plan.problem import Problem
 
 # When memory is minimised, time only breaks ties.
 LEAN_TIME_WEIGHT = 1e-3
+# The relaxation drops a part of every residual, which no plan can, so its bound on memory is looser.
+LEAN_CLOSE = 0.1
 # The share of the host link that a plan may count on.
 LINK_USE = 0.9
 # Parking is nearly free, and keeping more so. These prices, per byte and as shares of the time that the
@@ -82,7 +84,7 @@ class _Formulation(LinearProgram):
             objective, self.limits[self.peak] = prices, budget * self.byte
         x = self.relax(objective)
         if x is not None and whole:
-            x = self.minimise(objective, x)
+            x = self.minimise(objective, x, LEAN_CLOSE) if budget is None else self.minimise(objective, x)
         if x is None:
             return None
         chosen = x > 0.5

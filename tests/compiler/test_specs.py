@@ -1,0 +1,142 @@
+import json
+import math
+from dataclasses import replace
+
+import pytest
+
+from tests.support.shared import shared_file
+from trainer_compiler.assets import HARDWARE_SPECS, MODEL_SPECS
+from trainer_compiler.models import define
+from trainer_compiler.spec import bundled_models, load_model, make_job, parse_gpus
+from trainer_compiler.spec.job import parse_size
+from trainer_compiler.spec.model_sources import model_from_config
+from trainer_runtime.errors import UserError
+
+TINY = (MODEL_SPECS / "tiny-hybrid.toml").read_text()
+PARAMETERS = {
+    "qwen3.5-0.8b": 752_393_024,
+    "qwen3.5-2b": 1_881_825_088,
+    "qwen3.5-4b": 4_205_751_296,
+    "qwen3.5-9b": 8_953_803_264,
+    "qwen3.8-27b": 26_895_998_464,
+    "llama-3.1-8b": 8_030_261_248,
+}
+
+
+@pytest.mark.parametrize("name", PARAMETERS)
+def test_parameter_counts(name):
+    parameters = define(load_model(name), 128, "bf16").parameters
+    assert sum(math.prod(parameter.value.shape) for parameter in parameters) == PARAMETERS[name]
+
+
+@pytest.mark.parametrize("name", [name for name in bundled_models() if "hybrid" not in name])
+def test_bundled_specs_are_the_published_configs(name):
+    assert load_model(str(shared_file(f"models/{name}.json"))) == load_model(name)
+
+
+@pytest.mark.parametrize("name", bundled_models())
+def test_a_spec_survives_its_own_config(name):
+    spec = load_model(name)
+    assert model_from_config(json.loads(json.dumps(spec.to_config())), name) == spec
+
+
+@pytest.mark.parametrize("encoding", ["utf-8-sig", "utf-16"])
+def test_files_as_windows_saves_them(tmp_path, encoding):
+    spec = load_model("tiny-hybrid")
+    (tmp_path / "a.toml").write_text(TINY, encoding, newline="\r\n")
+    (tmp_path / "config.json").write_text(json.dumps(spec.to_config(), indent=1), encoding, newline="\r\n")
+    assert load_model(str(tmp_path / "a.toml")) == replace(spec, name="a")
+    assert load_model(str(tmp_path)) == replace(spec, name=tmp_path.name)
+
+
+@pytest.mark.parametrize(
+    ("old", "new", "message"),
+    [
+        ("hidden_size = 128", "", "hidden_size is missing"),
+        ("hidden_size = 128", "hiden_size = 128", "Is hiden_size a misspelling"),
+        ("head_dim", "head_dims", "'head_dims' is not a key here. Did you mean head_dim"),
+        ("= 256", "= -1", "intermediate_size must be a whole number"),
+        ("= 256", '= "256"', "intermediate_size must be a whole number"),
+        ("= 256", "= true", "intermediate_size must be a whole number"),
+        ("= 256", "=", "not valid TOML.*line 7"),
+        ("= true", "= 1", "must be true or false"),
+        ("seq_len", "rope_theta = nan\nseq_len", "rope_theta must be a positive number"),
+        ("seq_len", "format = 2\nseq_len", "Upgrade"),
+        ("num_key_value_heads = 1", "num_key_value_heads = 3", "a multiple of num_key_value_heads"),
+        ("linear_num_key_heads = 1", "linear_num_key_heads = 4", "a multiple of linear_num_key_heads"),
+        ("head_dim = 64", "head_dim = 12", "an even number"),
+    ],
+)
+def test_a_bad_spec_is_named(tmp_path, old, new, message):
+    (tmp_path / "bad.toml").write_text(TINY.replace(old, new, 1))
+    with pytest.raises(UserError, match=rf"bad\.toml.*{message}"):
+        load_model(str(tmp_path / "bad.toml"))
+
+
+@pytest.mark.parametrize(
+    ("changes", "message"),
+    [
+        ({"model_type": "qwen3_5_moe_text"}, "MoE"),
+        ({"num_local_experts": 8}, "MoE"),
+        ({"sliding_window": 4096}, "sliding-window"),
+        ({"use_sliding_window": True}, "sliding-window"),
+        ({"layer_types": ["sliding_attention"] * 32}, "'sliding_attention' is not supported"),
+        ({"rope_parameters": {"rope_type": "yarn"}}, "'yarn' is not supported. Use one of: default, llama3"),
+        ({"rope_scaling": {"type": "linear", "factor": 2}}, "'linear' is not supported"),
+        ({"model_type": "gpt2"}, "'gpt2' is not supported. Use one of"),
+        ({"attention_bias": True}, "attention_bias = True is not supported"),
+        ({"hidden_act": "gelu"}, "hidden_act = 'gelu' is not supported"),
+        ({"quantization_config": {"bits": 4}}, "bf16 release"),
+    ],
+    ids=str,
+)
+def test_an_unsupported_config_is_refused(changes, message):
+    with pytest.raises(UserError, match=message):
+        model_from_config(load_model("llama-3.1-8b").to_config() | changes, "other")
+
+
+def test_a_window_that_is_switched_off_is_no_obstacle():
+    config = load_model("qwen3-8b").to_config() | {"sliding_window": 4096, "use_sliding_window": False}
+    assert model_from_config(config, "qwen3-8b") == load_model("qwen3-8b")
+
+
+@pytest.mark.parametrize(
+    ("text", "ranks", "card"),
+    [("8xB200", 8, "B200"), ("16Xh200", 16, "H200"), ("CPU", 1, "cpu"), ("7xcpu", 7, "cpu")],
+)
+def test_gpus(text, ranks, card):
+    count, hardware = parse_gpus(text)
+    assert (count, hardware.name) == (ranks, card)
+
+
+def test_a_card_of_ones_own(tmp_path):
+    spec = (HARDWARE_SPECS / "h100.toml").read_text()
+    (tmp_path / "mine.toml").write_text(spec.replace('"H100"', '"GH200"'))
+    assert parse_gpus(f"2x{tmp_path}/mine.toml")[1].name == "GH200"
+    (tmp_path / "mine.toml").write_text(spec.replace("matmul = { estimated", "matmul = { guessed"))
+    with pytest.raises(UserError, match="matmul: give a rate as"):
+        parse_gpus(f"2x{tmp_path}/mine.toml")
+
+
+def test_sizes():
+    sizes = [parse_size(text, "--flag") for text in ("76.9GB", "2 gib", "0", "512MB")]
+    assert sizes == [76_900_000_000, 2 << 30, 0, 512_000_000]
+
+
+@pytest.mark.parametrize(
+    ("gpus", "flags", "message"),
+    [
+        ("8xV100", {}, "no card called 'V100'. Use one of A100, B200"),
+        ("0xH200", {}, "a count from 1"),
+        ("8xH200", {"precision": "fp32"}, "compute in bf16"),
+        ("8xH100", {"memory_budget": "100GB"}, "more than the 85.00 GB that H100 has"),
+        ("8xH100", {"memory_budget": "80"}, "not a size with a unit"),
+        ("8xH100", {"host_memory": "-1GB"}, "not a size with a unit"),
+        ("cpu", {"seq_len": 0}, "--seq-len must be"),
+        ("cpu", {"layers": 3}, "has 2 layers"),
+        ("cpu", {"gradient_accumulation_steps": 0}, "1 or more"),
+    ],
+)
+def test_a_bad_job_is_refused(gpus, flags, message):
+    with pytest.raises(UserError, match=message):
+        make_job(load_model("tiny-hybrid"), gpus, **flags)
