@@ -210,6 +210,22 @@ def test_no_space_for_the_export(job, unbroken, monkeypatch, call):
     assert_same_run(job["output_dir"], unbroken["output_dir"])
 
 
+def test_a_failed_export_keeps_the_weights_of_a_run_without_checkpoints(job, unbroken, tmp_path, monkeypatch):
+    with monkeypatch.context() as patch:
+        fill_disk(patch, "write", ".final.unfinished")
+        train(job, save_steps=0).refused("No space", "`export`", "final-weights")
+    trainer().run("export", job["output_dir"] / "final-weights", "-o", tmp_path / "exported").succeeded()
+    assert files(tmp_path / "exported") == files(unbroken["output_dir"] / "final")
+    assert "previous-final-weights" in train(job, save_steps=0).succeeded().stderr
+
+
+def test_a_final_model_that_was_cut_short_is_exported_again(job, unbroken):
+    shutil.copytree(unbroken["output_dir"], job["output_dir"])
+    os.truncate(job["output_dir"] / "final/model.safetensors", 2000)
+    assert "tokens/s" not in train(job).succeeded().stderr
+    assert_same_run(job["output_dir"], unbroken["output_dir"])
+
+
 def test_no_space_for_the_metrics_does_not_end_the_run(job, unbroken, monkeypatch):
     real = Path.open
 

@@ -38,7 +38,7 @@ def train(package: Package, run: Run, hosting: Hosting, dry_run: bool) -> int:
         run = replace(run, model_folder=model_folder(run.hub_id)) if run.hub_id else run
         weights = run.open_weights(program)
     recipe = run.recipe(program, weights)
-    if run.options.resume and resuming.has_finished(run.output, recipe):
+    if run.options.resume and resuming.has_finished(run.output, recipe, weights):
         console.say(f"The run in {run.output.path} has already finished.")
         return _report_finished(run.output)
 

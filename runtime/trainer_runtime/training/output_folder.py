@@ -49,8 +49,8 @@ class OutputFolder:
 
     @property
     def final_weights(self) -> Path:
-        """What a run without checkpoints exports from. Its name has it swept up after a crash."""
-        return durable.unfinished(self.path / "final-weights")
+        """What a run without checkpoints exports from. It stays if the export fails."""
+        return self.path / "final-weights"
 
     @property
     def _description(self) -> Path:
@@ -66,7 +66,7 @@ class OutputFolder:
 
     def holds_a_run(self) -> bool:
         logged = self.metrics.exists() and self.metrics.stat().st_size > 0
-        return logged or self.final.exists() or bool(self.checkpoint_steps())
+        return logged or self.final.exists() or self.final_weights.exists() or bool(self.checkpoint_steps())
 
     def owns(self, path: Path) -> bool:
         """Whether a run here may replace or delete `path`."""
@@ -136,7 +136,15 @@ class OutputFolder:
 
     def _run_paths(self) -> list[Path]:
         checkpoints = map(self.checkpoint, reversed(self.checkpoint_steps()))
-        return [self.final, *checkpoints, self.metrics, self.curves, self.tensorboard, self._description]
+        return [
+            self.final,
+            self.final_weights,
+            *checkpoints,
+            self.metrics,
+            self.curves,
+            self.tensorboard,
+            self._description,
+        ]
 
     def _lock(self, descriptor: int) -> None:
         deadline = time.monotonic() + _LOCK_PATIENCE_SECONDS

@@ -15,6 +15,8 @@ from trainer_runtime.together import SharedError, on_first_rank
 from trainer_runtime.training.console import Console
 from trainer_runtime.training.options import TrainingOptions
 from trainer_runtime.training.output_folder import OutputFolder
+from trainer_runtime.weights.export import is_whole_export
+from trainer_runtime.weights.layout import Weights
 
 # With another of these, the stored position or weights would mean something else.
 _FIXED = {
@@ -34,8 +36,9 @@ def check_folder_is_free(output: OutputFolder, options: TrainingOptions) -> None
         )
 
 
-def has_finished(output: OutputFolder, recipe: dict[str, Any]) -> bool:
-    return output.final.exists() and not changes(output.read_description().get("recipe", {}), recipe)
+def has_finished(output: OutputFolder, recipe: dict[str, Any], weights: Weights | None) -> bool:
+    exported = is_whole_export(weights, output.final) if weights else output.final.exists()
+    return exported and not changes(output.read_description().get("recipe", {}), recipe)
 
 
 def preview(output: OutputFolder, recipe: dict[str, Any]) -> Manifest | None:
@@ -47,7 +50,7 @@ def preview(output: OutputFolder, recipe: dict[str, Any]) -> Manifest | None:
             return manifest
     if output.final.exists() and not output.checkpoint_steps():
         raise UserError(
-            f"{output.path} holds a finished run with other settings, and no checkpoint to resume. "
+            f"{output.path} holds a final model that is not this run's, and no checkpoint to resume. "
             "Choose another --output-dir, or pass --overwrite-output-dir in place of --resume."
         )
     return None

@@ -91,7 +91,7 @@ class Saver:
             on_first_rank(rank, lambda: self._publish_final(failures))
         except SharedError as error:
             raise SharedError(
-                f"Could not write {output.final}. {error} The weights are safe in {folder}."
+                f"Could not write {output.final}. {error} `export` can still write it from {folder}."
             ) from error
 
     def _publish_final(self, failures: list[str]) -> None:

@@ -5,6 +5,7 @@ from __future__ import annotations
 import secrets
 from contextlib import ExitStack
 from dataclasses import dataclass
+from pathlib import Path
 from typing import Any
 
 from trainer_runtime.checkpoints.opening import load_weights
@@ -79,8 +80,8 @@ def _prepare_folder(run: Run, start: Start, recipe: dict[str, Any], console: Con
     if run.options.overwrite_output_dir:
         output.delete_run()
     earlier = output.read_description()
-    if output.final.exists():
-        console.say(f"The earlier final model is now {output.set_aside(output.final, 'previous')}")
+    for result in filter(Path.exists, (output.final, output.final_weights)):
+        console.say(f"The earlier {result.name} is now {output.set_aside(result, 'previous')}")
     if not start.resumed and output.holds_a_run() and earlier.get("recipe") != recipe:
         console.say(f"Another run's metrics are now {output.set_aside(output.metrics, 'previous')}")
     output.prune(run.options.save_total_limit)  # a crash may have come between a commit and its pruning

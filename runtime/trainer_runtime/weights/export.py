@@ -9,8 +9,14 @@ import numpy as np
 
 from trainer_runtime.durable import Chunk, Heartbeat, no_heartbeat, write_file
 from trainer_runtime.errors import UserError
-from trainer_runtime.weights.layout import WeightFile, Weights
-from trainer_runtime.weights.safetensors_file import FLOAT_DTYPES, TensorHeader, as_bytes, encode_header
+from trainer_runtime.weights.layout import CONFIG_FILE, WeightFile, Weights
+from trainer_runtime.weights.safetensors_file import (
+    FLOAT_DTYPES,
+    SafetensorsFile,
+    TensorHeader,
+    as_bytes,
+    encode_header,
+)
 from trainer_runtime.weights.shards import SPAN_ELEMENTS
 
 
@@ -18,6 +24,15 @@ def export_bytes(weights: Weights) -> int:
     return sum(tensor.nbytes for tensor in weights.layout.tensors) + sum(
         map(len, weights.side_files.values())
     )
+
+
+def is_whole_export(weights: Weights, folder: Path) -> bool:
+    """Whether `folder` has a config and every tensor. Its owner may have edited the rest since."""
+    try:
+        stored = [SafetensorsFile(folder / file.name).tensors for file in weights.layout.files]
+    except UserError:
+        return False
+    return (folder / CONFIG_FILE).exists() and sum(map(len, stored)) == len(weights.layout.tensors)
 
 
 def write_model(
