@@ -37,7 +37,6 @@ def _control_group_room(root: Path) -> list[int]:
 
 def _unreclaimable(folder: Path, usage_file: str) -> int:
     """A group's use counts the page cache, which the last checkpoint has filled and the kernel gives back."""
-    cached = re.findall(
-        r"^(?:total_)?inactive_file (\d+)", (folder / "memory.stat").read_text(), re.MULTILINE
-    )
-    return int((folder / usage_file).read_text()) - max(map(int, cached), default=0)
+    figures = dict(line.split() for line in (folder / "memory.stat").read_text().splitlines())
+    cached = (figures.get(f"total_{name}", figures.get(name, 0)) for name in ("active_file", "inactive_file"))
+    return int((folder / usage_file).read_text()) - sum(map(int, cached))

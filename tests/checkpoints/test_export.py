@@ -103,6 +103,14 @@ def test_stale_weights_and_private_files_stay_behind(job):
     assert files(job["output_dir"] / "final") == expected
 
 
+def test_a_chosen_chat_template_takes_the_place_of_the_sources(job, tmp_path):
+    (tmp_path / "mine.jinja").write_text("{{ messages }}")
+    trainer(HYBRID).run("train", **job, max_steps=0, chat_template=tmp_path / "mine.jinja").succeeded()
+    expected = files(job["model"]) | {"chat_template.jinja": b"{{ messages }}"}
+    del expected["additional_chat_templates/tools.jinja"]
+    assert files(job["output_dir"] / "final") == expected
+
+
 def test_layers_beyond_a_cut_build_are_carried_along(job):
     trainer(HYBRID, layers=1).run("train", **job, max_steps=2).succeeded()
     source, final = stored_tensors(job["model"]), stored_tensors(job["output_dir"] / "final")

@@ -322,7 +322,7 @@ def test_free_memory_heeds_the_tightest_control_group(tmp_path):
         "proc/self/cgroup": "0::/job/step\n",
         "sys/fs/cgroup/job/step/memory.max": "max\n",
         "sys/fs/cgroup/job/memory.current": "3000\n",
-        "sys/fs/cgroup/job/memory.stat": "anon 2000\ninactive_file 1000\n",
+        "sys/fs/cgroup/job/memory.stat": "anon 2000\nactive_file 300\ninactive_file 700\n",
     }.items():
         (tmp_path / name).parent.mkdir(parents=True, exist_ok=True)
         (tmp_path / name).write_text(text)

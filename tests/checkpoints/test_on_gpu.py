@@ -1,8 +1,10 @@
 import os
+import shutil
 import signal
 
 import pytest
 
+from tests.support.gpus import card
 from tests.support.models import build_package
 from tests.support.runs import Trainer, assert_same_run, checkpoint_steps, files, write_rows
 
@@ -46,3 +48,16 @@ def test_a_run_on_a_gpu_is_stopped_killed_and_resumed_to_the_same_bits(tmp_path)
     assert_same_run(output, tmp_path / "unbroken")
     built.run("export", output / "checkpoint-600", "-o", tmp_path / "exported", references=None).succeeded()
     assert files(tmp_path / "exported") == files(output / "final")
+
+
+@pytest.mark.gpu
+def test_a_checkpoint_of_two_processes_resumes_as_threads(tmp_path):
+    built = Trainer(build_package("tiny-hybrid", tmp_path / "trainer", f"2x{card()}", seq_len=SEQ_LEN))
+    job = {"from_scratch": True, "data": write_rows(tmp_path / "rows.jsonl", 7, seq_len=SEQ_LEN)}
+    job |= {"learning_rate": 1e-3, "save_steps": 2, "share_gpu": True, "resume": True}
+    finish(built.start("train", "--processes", **job, output_dir=tmp_path / "unbroken"))
+    output = shutil.copytree(tmp_path / "unbroken", tmp_path / "resumed")
+    for name in ("final", "checkpoint-4"):
+        shutil.rmtree(output / name)
+    assert "checkpoint-2" in finish(built.start("train", "--threads", **job, output_dir=output))
+    assert_same_run(output, tmp_path / "unbroken")

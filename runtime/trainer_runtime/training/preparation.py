@@ -6,7 +6,7 @@ import os
 from pathlib import Path
 
 from trainer_runtime.checkpoints.opening import is_checkpoint, side_folder
-from trainer_runtime.data import Corpus, DataOptions, load_corpus
+from trainer_runtime.data import Corpus, DataOptions, find_templates, load_corpus
 from trainer_runtime.errors import UserError
 from trainer_runtime.hosting import speaks
 from trainer_runtime.hub import SIDE_FILES, is_local, model_folder
@@ -46,6 +46,7 @@ def prepare_run(
     if options.eval_fraction:
         corpus, held_out = corpus.split(options.eval_fraction)
     reads_bytes = not tokenizer and int(corpus.entry.tokens.max()) < BYTE_VALUES <= program.model.vocab_size
+    template = data_options.chat_template
     return Run(
         options=options,
         output=output,
@@ -54,6 +55,7 @@ def prepare_run(
         source_is_own_checkpoint=own_checkpoint,
         from_scratch=from_scratch,
         reads_bytes=reads_bytes,
+        chat_templates=find_templates(tokenizer, template) if template else {},
         accumulation=options.gradient_accumulation_steps or program.job.accumulation_steps,
         data=corpus.pack(shuffle=not options.no_shuffle),
         data_fingerprint=corpus.fingerprint,

@@ -16,6 +16,7 @@ from trainer_runtime.training.output_folder import OutputFolder
 from trainer_runtime.weights.byte_tokenizer import byte_tokenizer_files
 from trainer_runtime.weights.layout import Weights
 from trainer_runtime.weights.scratch import RandomWeights
+from trainer_runtime.weights.side_files import with_chat_templates
 
 _NUMERICAL_OPTIONS = (
     "seed",
@@ -45,18 +46,23 @@ class Run:
     source_is_own_checkpoint: bool  # which holds all that a resumed run needs of its source model
     from_scratch: bool
     reads_bytes: bool  # it has no tokenizer, and its data holds no token that is not a byte
+    chat_templates: dict[str, str]  # by name, where the user chose others than the model's own
     accumulation: int
     data: Packing
     data_fingerprint: str
     eval_data: Packing | None
 
     def open_weights(self, program: Program) -> Weights:
+        """Their side files are those with which the trained model must be served."""
         if self.model_folder is not None and not self.from_scratch:
-            return open_weights(self.model_folder, program.model)
-        lender = side_folder(self.model_folder) if self.model_folder else None
-        weights = RandomWeights(program.model, self.options.seed, lender)
+            weights = open_weights(self.model_folder, program.model)
+        else:
+            lender = side_folder(self.model_folder) if self.model_folder else None
+            weights = RandomWeights(program.model, self.options.seed, lender)
         if self.reads_bytes:
             weights.side_files |= byte_tokenizer_files()
+        if self.chat_templates:
+            weights.side_files = with_chat_templates(weights.side_files, self.chat_templates)
         return weights
 
     def course(self, program: Program) -> Course:

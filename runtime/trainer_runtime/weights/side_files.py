@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import re
 from pathlib import Path
+from urllib.parse import quote
 
 # Weights in any format would be stale beside the trained ones, and so would another trainer's state.
 # Data sets and hidden files may be private, and an export is often published.
@@ -26,3 +27,12 @@ def read_side_files(folder: Path) -> dict[str, bytes]:
         for path in paths
         if path.is_file() and not _LEFT_BEHIND.fullmatch(path.name) and path.stat().st_size <= _MAX_BYTES
     }
+
+
+def with_chat_templates(side_files: dict[str, bytes], templates: dict[str, str]) -> dict[str, bytes]:
+    """transformers prefers these files to a template in tokenizer_config.json, which can stay as it is."""
+    files = {name: it for name, it in side_files.items() if not name.startswith(f"{_TEMPLATE_FOLDER}/")}
+    for name, source in templates.items():
+        named = f"{_TEMPLATE_FOLDER}/{quote(name, safe='')}.jinja"
+        files["chat_template.jinja" if name == "default" else named] = source.encode()
+    return files
