@@ -12,7 +12,9 @@ struct Mbarrier {
 
 Block& block_of_rank(int rank) {
   if (rank < 0 || rank >= launch.cluster) fail("the cluster has no block %d", rank);
-  if (!blocks[rank].running) fail("touches the shared memory of block %d of the cluster, which has ended", rank);
+  if (!blocks[rank].running) {
+    fail("touches the shared memory of block %d of the cluster, which has ended", rank);
+  }
   return blocks[rank];
 }
 
@@ -53,7 +55,9 @@ void start_store(const void* shared, size_t bytes) {
 template <class Visit>
 void for_each_element(const CUtensorMap& map, int x, int y, const void* shared, Access access, Visit visit) {
   const uint32_t base = shared_address(shared);
-  if (base % (map.swizzle_bytes ? 8 * map.swizzle_bytes : 128)) fail("a TMA box is not aligned in shared memory");
+  if (base % (map.swizzle_bytes ? 8 * map.swizzle_bytes : 128)) {
+    fail("a TMA box is not aligned in shared memory");
+  }
   if (x * map.item_bytes % 16) fail("a TMA box starts at column %d, which is not on 16 bytes", x);
   for (int64_t row = y < 0 ? 0 : y; row < y + map.box_rows && row < map.rows; ++row) {
     for (int64_t column = x < 0 ? 0 : x; column < x + map.box_columns && column < map.columns; ++column) {

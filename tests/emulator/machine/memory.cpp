@@ -32,7 +32,9 @@ bool holds(const Region& region, const void* pointer, int64_t bytes) {
 }
 
 void check_alignment(const void* pointer, size_t alignment) {
-  if (reinterpret_cast<uintptr_t>(pointer) % alignment) fail("an access is not aligned to %zu bytes", alignment);
+  if (reinterpret_cast<uintptr_t>(pointer) % alignment) {
+    fail("an access is not aligned to %zu bytes", alignment);
+  }
 }
 
 const char* verb(Access access) { return access == writes ? "writes" : "reads"; }
@@ -68,12 +70,15 @@ void check_global(const void* pointer, size_t bytes, Access access, size_t align
   const uint8_t* first = static_cast<const uint8_t*>(pointer);
   for (const Region* region = launch.regions; region < launch.regions + launch.region_count; ++region) {
     if (holds(*region, pointer, bytes) && (access == reads || region->writable)) return;
-    if (region->start <= first && (region->start > nearest->start || nearest->start > first)) nearest = region;
+    if (region->start <= first && (region->start > nearest->start || nearest->start > first)) {
+      nearest = region;
+    }
   }
   const int64_t offset = first - nearest->start;
   fail("%s %zu bytes out of bounds, at row %ld, byte %ld of tensor %ld, which is%s %ld rows of %ld bytes",
        verb(access), bytes, offset / nearest->pitch_bytes, offset % nearest->pitch_bytes,
-       nearest - launch.regions, nearest->writable ? "" : " read-only and", nearest->rows, nearest->row_bytes);
+       nearest - launch.regions, nearest->writable ? "" : " read-only and", nearest->rows,
+       nearest->row_bytes);
 }
 
 void check_shared(const void* pointer, size_t bytes, Access access, size_t alignment) {

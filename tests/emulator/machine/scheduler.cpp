@@ -16,7 +16,7 @@ Thread* current;
 
 namespace {
 
-constexpr int kMaxThreads = 4096, kMaxCluster = 8, kMaxIdlePolls = 10000;
+constexpr int kMaxCluster = 8, kMaxThreads = 1024 * kMaxCluster, kMaxIdlePolls = 10000;
 constexpr size_t kStackBytes = (256 << 10) + 320;  // not a power of two, or all stacks share cache sets
 
 uint8_t* reserve(size_t bytes) {
@@ -95,8 +95,8 @@ bool conclude_meeting(Thread& host) {
   for (int i = 0; i < host.party; ++i) {
     const Thread& guest = party[i];
     operands[i] = takes_part(i) ? guest.operands : nullptr;
-    const bool here = guest.state == Thread::meeting && guest.action == host.action && guest.mask == host.mask;
-    if (takes_part(i) && !here) return false;
+    const bool alike = guest.action == host.action && guest.mask == host.mask;
+    if (takes_part(i) && !(guest.state == Thread::meeting && alike)) return false;
   }
   current = &host;
   if (host.action) host.action(operands);
@@ -111,7 +111,8 @@ bool advance_warp(Thread* warp, int lanes, bool reversed) {
     bool stepped = false;
     for (int i = 0; i < lanes; ++i) {
       Thread& thread = warp[reversed ? lanes - 1 - i : i];
-      if (thread.state == Thread::ready || (thread.state == Thread::watching && *thread.watched != thread.seen)) {
+      const bool woken = thread.state == Thread::watching && *thread.watched != thread.seen;
+      if (thread.state == Thread::ready || woken) {
         make_resident(*thread.block);
         current = &thread;
         switch_context(scheduler, thread.context);
@@ -197,17 +198,17 @@ void run_cluster(uint3 first, bool reversed) {
 }
 
 void run_grid() {
-  if (launch.threads > 1024 || launch.cluster > kMaxCluster || launch.threads * launch.cluster > kMaxThreads ||
-      launch.grid[0] % launch.cluster || launch.grid[1] > 65535 || launch.grid[2] > 65535 ||
-      launch.grid[0] * launch.grid[1] * launch.grid[2] <= 0) {
+  const auto [width, height, depth] = launch.grid;
+  if (launch.threads > 1024 || launch.cluster > kMaxCluster || width % launch.cluster || height > 65535 ||
+      depth > 65535 || width * height * depth <= 0) {
     fail("no GPU launches this grid of blocks");
   }
   find_kernel_image();
   for (; fibers < launch.cluster * launch.threads; ++fibers) start_fiber(fibers);
   bool reversed = false;
-  for (unsigned z = 0; z < launch.grid[2]; ++z) {
-    for (unsigned y = 0; y < launch.grid[1]; ++y) {
-      for (unsigned x = 0; x < launch.grid[0]; x += launch.cluster, reversed = !reversed) {
+  for (unsigned z = 0; z < depth; ++z) {
+    for (unsigned y = 0; y < height; ++y) {
+      for (unsigned x = 0; x < width; x += launch.cluster, reversed = !reversed) {
         run_cluster({x, y, z}, reversed);
       }
     }
@@ -260,7 +261,9 @@ void barrier(int id, int threads, bool wait) {
   named.expected = threads;
   ++named.arrived;
   release_if_complete(*current->block, named);
-  if (wait && named.generation == generation) watch(id ? "a named barrier" : "__syncthreads", &named.generation);
+  if (wait && named.generation == generation) {
+    watch(id ? "a named barrier" : "__syncthreads", &named.generation);
+  }
 }
 
 void cluster_sync() {

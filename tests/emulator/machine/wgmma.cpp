@@ -99,7 +99,9 @@ void wgmma_wait(int pending) {
   std::erase_if(current->sums, [&](const PendingSum& sum) {
     if (sum.group >= before) return false;
     for (int i = 0; i < sum.count; ++i) {
-      if (__builtin_bit_cast(int, sum.registers[i]) != -1) fail("an accumulator was written during its product");
+      if (__builtin_bit_cast(int, sum.registers[i]) != -1) {
+        fail("an accumulator was written during its product");
+      }
       sum.registers[i] = sum.values[i];
     }
     return true;

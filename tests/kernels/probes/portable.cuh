@@ -5,12 +5,6 @@
 
 namespace tc {
 
-template <bool Transposed, class Tile>
-TC_DEVICE auto view_of(Tile& tile) {
-  if constexpr (Transposed) return tile.transposed();
-  else return tile.view();
-}
-
 // out[64, n] = op(a) @ op(b), where a's stored rows from `a_rows` on count as zeros. Two warps.
 template <class Config>
 TC_DEVICE void warp_products(Matrix<const bf16> a, Matrix<const bf16> b, Matrix<float> out, int64_t a_rows) {
@@ -28,8 +22,9 @@ TC_DEVICE void warp_products(Matrix<const bf16> a, Matrix<const bf16> b, Matrix<
   ptx::cp_async_wait<0>();
   __syncthreads();
 
-  const auto left = view_of<Config::transpose_a>(shared.a).at(32 * warp_index(), 0);
-  const auto right = view_of<Config::transpose_b>(shared.b);
+  const TileView<decltype(shared.a), Config::transpose_a> all_of_a{shared.a, 0, 0};
+  const auto left = all_of_a.at(32 * warp_index(), 0);
+  const TileView<decltype(shared.b), Config::transpose_b> right{shared.b, 0, 0};
   Accumulator<32, n> sum;
   sum.fill(0.0f);
   if constexpr (Config::from_registers) {

@@ -5,12 +5,6 @@
 
 namespace tc {
 
-template <bool Transposed, class Tile>
-TC_DEVICE auto view_of(Tile& tile) {
-  if constexpr (Transposed) return tile.transposed();
-  else return tile.view();
-}
-
 // out[64, n] = op(a) @ op(b), and flipped = its transpose in bf16.
 template <class Config>
 TC_DEVICE void warpgroup_product(const CUtensorMap& a, const CUtensorMap& b, Matrix<float> out,
@@ -33,8 +27,8 @@ TC_DEVICE void warpgroup_product(const CUtensorMap& a, const CUtensorMap& b, Mat
   }
   shared.landed.wait(0);
 
-  const auto left = view_of<Config::transpose_a>(shared.a);
-  const auto right = view_of<Config::transpose_b>(shared.b);
+  const TileView<decltype(shared.a), Config::transpose_a> left{shared.a, 0, 0};
+  const TileView<decltype(shared.b), Config::transpose_b> right{shared.b, 0, 0};
   Accumulator<16, n> sum;
   sum.fill(kInfinity);  // which the first step must overwrite
   Operand<16, k> fragments;
@@ -75,8 +69,9 @@ TC_DEVICE void unswizzled_product(const bf16* a, const bf16* b, Matrix<float> ou
   Accumulator<16, 32> sum;
   sum.fill(0.0f);
   sm90::begin_products(sum);
-  ptx::Wgmma<32>::issue<Config::mn_major, Config::mn_major>(
-      &sum.at[0][0][0], sm90::descriptor(shared.a, 128, 256, 0), sm90::descriptor(shared.b, 128, 256, 0), true);
+  const uint64_t left = sm90::descriptor(shared.a, 128, 256, 0);
+  const uint64_t right = sm90::descriptor(shared.b, 128, 256, 0);
+  ptx::Wgmma<32>::issue<Config::mn_major, Config::mn_major>(&sum.at[0][0][0], left, right, true);
   sm90::commit_products();
   sm90::await_products<0>(sum);
   store(out.at(16 * warp_index(), 0), sum);
@@ -103,7 +98,8 @@ TC_DEVICE void multicast_ring(const CUtensorMap& x, Matrix<float> out, int64_t t
   if (threadIdx.x == kWarpSize) {
     for (int tile = 0; tile < tiles; ++tile, at.advance()) {
       sm90::Barrier& landed = shared.ring.acquire(at, shared.stages[0].bytes);
-      sm90::multicast_async<2, 32>(shared.stages[at.stage].at(8 * rank, 0), x, 16 * tile + 8 * rank - 8, 0, landed);
+      const int row = 16 * tile + 8 * rank - 8;
+      sm90::multicast_async<2, 32>(shared.stages[at.stage].at(8 * rank, 0), x, row, 0, landed);
     }
   } else if (warp_index() == 0) {
     float sum = 0.0f;

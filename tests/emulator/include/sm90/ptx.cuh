@@ -28,7 +28,10 @@ inline void stmatrix_transposed(void* row, const uint32_t (&in)[4]) { emulator::
 
 inline void fence_mbarrier_init() {}
 inline void mbarrier_arrive(uint64_t* barrier) { emulator::mbarrier_arrive(barrier, cluster_rank(), 0); }
-inline void mbarrier_arrive_remote(uint64_t* barrier, int rank) { emulator::mbarrier_arrive(barrier, rank, 0); }
+
+inline void mbarrier_arrive_remote(uint64_t* barrier, int rank) {
+  emulator::mbarrier_arrive(barrier, rank, 0);
+}
 
 inline void mbarrier_arrive_expecting(uint64_t* barrier, int bytes) {
   emulator::mbarrier_arrive(barrier, cluster_rank(), bytes);
