@@ -33,6 +33,13 @@ struct Gates : ScanGates {
   float key_scale[kChunk];
 };
 
+// A square tile, or its transpose, that is zero below the diagonal as stored. A tier may skip those blocks.
+template <bool Transposed>
+struct Triangle : TileView<SquareTile, Transposed> {};
+
+template <bool Transposed>
+TC_DEVICE Triangle<Transposed> triangle(TileView<SquareTile, Transposed> view) { return {view}; }
+
 // How a tier multiplies and copies, chosen by how a kernel is given its matrices: as `Matrix<bf16>` or as
 // tensor maps. portable/delta_rule.cuh describes the members.
 template <class Global>

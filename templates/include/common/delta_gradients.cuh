@@ -63,7 +63,7 @@ struct Sums {
   DecayTerms terms;
 
   TC_DEVICE Sums(Storage<Config>& s, Matrix<const int32_t> documents, int chunk, int tokens) : s(s) {
-    for (int slot = 0; slot < 2; ++slot) starts[slot] = document_start(documents, chunk, lane_row(slot), tokens);
+    for (int i = 0; i < 2; ++i) starts[i] = document_start(documents, chunk, lane_row(i), tokens);
   }
 
   TC_DEVICE PackedRows raw_rows(Side of) const {
@@ -72,8 +72,8 @@ struct Sums {
     return rows;
   }
 
-  // Adds factors * term to `sum`, and the gradient of the factors' logarithms to `dlogs`.
-  static TC_DEVICE void absorb(Rows& sum, RowPair& dlogs, const Rows& term, const PackedRows& raw, RowPair by) {
+  // Adds by * term to `sum`, and the gradient of log(by) to `dlogs`.
+  TC_DEVICE void absorb(Rows& sum, RowPair& dlogs, const Rows& term, const PackedRows& raw, RowPair by) {
     const RowPair dots = partial_row_dots(term, to_accumulator(raw));
     for (int slot = 0; slot < 2; ++slot) dlogs.at[slot] += by.at[slot] * dots.at[slot];
     add_scaled_rows(sum, term, by);

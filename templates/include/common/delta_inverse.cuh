@@ -120,7 +120,8 @@ struct Solver {
   }
 
   // `inverse` and `scores` start at the head's record.
-  TC_DEVICE void solve(const KeyHead& keys, const ValueHead& head, Matrix<bf16> inverse, Matrix<bf16> scores) {
+  TC_DEVICE void solve(const KeyHead& keys, const ValueHead& head, Matrix<bf16> inverse,
+                       Matrix<bf16> scores) {
     invert_diagonal(keys, head);
     __syncwarp();
 #pragma unroll 1

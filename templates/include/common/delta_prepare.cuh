@@ -51,7 +51,8 @@ TC_DEVICE void write_gates(Gates& gates, const KeyHead& keys, const ValueHead& h
 #pragma unroll
   for (int half = 0; half < 2; ++half) {
     const int i = half * kWarpSize + lane_index();
-    const float log_decay = head.log_decay[i], query_scale = keys.query_scale[i], key_scale = keys.key_scale[i];
+    const float query_scale = keys.query_scale[i], key_scale = keys.key_scale[i];
+    const float log_decay = head.log_decay[i];
     const float carried = decay(starts[half] < 0, log_decay), strength = head.beta[i] * key_scale;
     gates.write[i] = strength * decay(i >= last_start, head.log_decay[kChunk - 1] - log_decay);
     gates.carried[i] = carried;
@@ -81,7 +82,7 @@ TC_DEVICE Block find_scales(float* scales, const Operand<kBlock, Depth>& rows, f
   return squares;
 }
 
-// Fills in the scales and the products. Each warp multiplies 16 keys by the keys before and the queries after.
+// Fills in the scales and the products. A warp multiplies 16 keys by earlier keys and later queries.
 template <class Config>
 TC_DEVICE void multiply_rows(KeyHead& keys, KeyTile<Config>& q_tile, KeyTile<Config>& k_tile) {
   const int top = warp_row();
@@ -93,7 +94,8 @@ TC_DEVICE void multiply_rows(KeyHead& keys, KeyTile<Config>& q_tile, KeyTile<Con
 #pragma unroll
   for (int b = 0; b < kBlocks; ++b) {
     blocks[b].fill(0.0f);
-    multiply_add<Config::key_dim>(blocks[b], k, (b * kBlock < top ? k_tile : q_tile).at(b * kBlock, 0).transposed());
+    KeyTile<Config>& others = b * kBlock < top ? k_tile : q_tile;
+    multiply_add<Config::key_dim>(blocks[b], k, others.at(b * kBlock, 0).transposed());
   }
   __syncthreads();
 

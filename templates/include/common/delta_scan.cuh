@@ -92,7 +92,7 @@ TC_DEVICE void step_forwards(State<Config>& state, Stage<Config>& in, Results<Co
   Tier::template await<outputs>(recalled);
   const Factors write(in.gates.write);
   PackedValues residuals = to_operand(to_accumulator(v) + key_read * -recalled);
-  Tier::template multiply<kChunk>(errors, residuals, in.inverse.view());
+  Tier::template multiply<kChunk>(errors, residuals, triangle(in.inverse.view()));
   state.for_each([&](float& value, int, int) { value *= across; });
   if constexpr (outputs) {
     Tier::template await<1>(out);
@@ -101,7 +101,7 @@ TC_DEVICE void step_forwards(State<Config>& state, Stage<Config>& in, Results<Co
 
   Tier::template await<0>(errors);
   PackedValues packed_errors = to_operand(errors);
-  if constexpr (outputs) Tier::template multiply_add<kChunk>(out, packed_errors, in.scores.view());
+  if constexpr (outputs) Tier::template multiply_add<kChunk>(out, packed_errors, triangle(in.scores.view()));
   PackedValues writes = to_operand(write * errors);
   Tier::template multiply_add<kChunk>(state, writes, in.k.view());
   if constexpr (outputs) Tier::template await<1>(out);
@@ -119,14 +119,14 @@ TC_DEVICE void step_backwards(State<Config>& dstate, Stage<Config>& in, Results<
   auto packed_dstate = to_operand(dstate);
   Values from_out, from_state, dv;
   Tier::template multiply<Config::key_dim>(from_state, packed_dstate, in.k.transposed());
-  Tier::template multiply<kChunk>(from_out, dout, in.scores.transposed());
+  Tier::template multiply<kChunk>(from_out, dout, triangle(in.scores.transposed()));
   Tier::store(results.state.at(warp_row(), 0), packed_dstate);
   PackedValues dread = to_operand(query_read * to_accumulator(dout));
 
   Tier::template await<0>(from_out, from_state);
   const Factors key_read(in.gates.key_read);
   PackedValues derrors = to_operand(from_out + write * from_state);
-  Tier::template multiply<kChunk>(dv, derrors, in.inverse.transposed());
+  Tier::template multiply<kChunk>(dv, derrors, triangle(in.inverse.transposed()));
   dstate.for_each([&](float& value, int, int) { value *= across; });
   Tier::template multiply_add<kChunk>(dstate, dread, in.q.view());
 

@@ -17,6 +17,22 @@ struct Tier<Matrix<bf16>> {
     else tc::multiply_add<Depth>(sum, a, b);
   }
 
+  template <int Depth, bool Transposed>
+  static TC_DEVICE void multiply_add(Accumulator<16, kChunk>& sum, const Operand<16, Depth>& a,
+                                     Triangle<Transposed> b) {
+#pragma unroll
+    for (int k = 0; k < Depth / 16; ++k) {
+#pragma unroll
+      for (int j = 0; j < kChunk / 16; ++j) {
+        if (Transposed ? k < j : k > j) continue;
+        uint32_t pairs[4];
+        detail::load_right_block(pairs, b.at(0, 0), k, j);
+        ptx::mma_bf16(sum.at[0][2 * j], a.at[0][k], pairs[0], pairs[1]);
+        ptx::mma_bf16(sum.at[0][2 * j + 1], a.at[0][k], pairs[2], pairs[3]);
+      }
+    }
+  }
+
   template <int Depth, int Columns, class Left, class Right>
   static TC_DEVICE void multiply(Accumulator<16, Columns>& product, const Left& a, const Right& b) {
     product.fill(0.0f);
@@ -66,7 +82,8 @@ struct Tier<Matrix<bf16>> {
     TC_DEVICE void load_record(Record& record, const float* source) {
       static_assert(sizeof(Record) <= Threads * kVectorBytes);
       if (thread * kVectorBytes >= sizeof(Record)) return;
-      ptx::cp_async(reinterpret_cast<uint4*>(&record) + thread, reinterpret_cast<const uint4*>(source) + thread);
+      const int word = thread * kVectorBytes / sizeof(float);
+      ptx::cp_async(reinterpret_cast<float*>(&record) + word, source + word);
     }
 
     // For the oldest group, when `Pending` newer ones are in flight.
