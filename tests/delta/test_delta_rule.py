@@ -26,6 +26,10 @@ TOLERANCE = 6e-3
 A100_SHARED_BYTES = 163 << 10
 
 on_each_tier = pytest.mark.parametrize("tier", ["portable", "sm90"])
+# For tests that need kernels of their own, which take nvcc far longer than the emulator.
+slow_on_the_gpu = pytest.mark.parametrize(
+    "backend", ["emulator", pytest.param("gpu", marks=[pytest.mark.gpu, pytest.mark.slow])]
+)
 
 
 def run_in_little_memory(operator, arrays, backend, tier):
@@ -63,16 +67,17 @@ def test_documents(backend, tier, lengths):
     check(random_inputs(documents(*lengths)), backend, tier)
 
 
-@on_both_backends
+@slow_on_the_gpu
 @on_each_tier
 @pytest.mark.parametrize(("key_heads", "value_heads"), [(2, 6), (2, 2), (1, 5)])
 def test_head_counts(backend, tier, key_heads, value_heads):
     check(random_inputs(documents(100, 50), key_heads, value_heads), backend, tier)
 
 
-@on_both_backends
-def test_heads_of_64(backend):
-    check(random_inputs(documents(100, 50), 1, 2, 64, 64), backend, "portable", (64, 64))
+@slow_on_the_gpu
+@pytest.mark.parametrize(("tier", "sizes"), [("portable", (64, 64)), ("sm90", (128, 192))], ids=str)
+def test_other_head_sizes(backend, tier, sizes):
+    check(random_inputs(documents(100, 50), 1, 2, *sizes), backend, tier, sizes)
 
 
 @on_both_backends
@@ -145,7 +150,7 @@ def test_a_document_leaves_the_others_bits_alone(backend, tier, changed):
         assert not np.array_equal(before[name], after[name]), name
 
 
-@on_both_backends
+@slow_on_the_gpu
 @on_each_tier
 def test_the_bits_depend_on_neither_the_run_nor_the_memory(backend, tier):
     again = partial(run_kernels, random_inputs(documents(200, 70), 2, 6), backend, tier)
