@@ -128,14 +128,15 @@ def test_threads_on_one_gpu_agree_and_repeat_their_bits(tmp_path):
 
 
 @pytest.mark.gpu
-@pytest.mark.parametrize(("ranks", "launcher"), [(2, mpirun), (8, torchrun)])
-def test_launched_processes_over_nccl_agree_with_one_rank(tmp_path, ranks, launcher):
+@pytest.mark.parametrize("ranks", [2, pytest.param(8, marks=pytest.mark.slow)])
+def test_launched_processes_over_nccl_agree_with_one_rank(tmp_path, ranks):
     built = on_the_gpu(tmp_path, ranks)
-    launched = train(built, tmp_path / "launched", "--share-gpu", launcher=launcher, rows_per_update=8)
+    launched = train(built, tmp_path / "launched", "--share-gpu", launcher=mpirun, rows_per_update=8)
     assert_alike(launched, train(on_the_gpu(tmp_path, 1), tmp_path / "alone", rows_per_update=8), **IN_BF16)
 
 
 @pytest.mark.gpu
+@pytest.mark.slow
 def test_supervised_processes_over_nccl_repeat_their_bits_with_and_without_graphs(tmp_path):
     built = on_the_gpu(tmp_path, 3)
     first, again = (

@@ -134,5 +134,5 @@ def _exercise(rank: Rank) -> str:
         moved = (
             REPEATS * collective.source.row_bytes * (ranks - 1) / ranks * (2 if kind == "all_reduce" else 1)
         )
-        rates.append(f"{kind} {moved / (time.perf_counter() - started) / 1e9:.1f} GB/s")
+        rates.append(f"{kind} {moved / (time.perf_counter() - started) / 1e9:.3g} GB/s")
     return ", ".join(rates)
