@@ -20,33 +20,23 @@ def finish(process):
 @pytest.mark.gpu
 def test_a_run_on_a_gpu_is_stopped_killed_and_resumed_to_the_same_bits(tmp_path):
     built = Trainer(build_package("tiny-hybrid", tmp_path / "trainer", "auto", seq_len=SEQ_LEN))
-    job = {
-        "from_scratch": True,
-        "data": write_rows(tmp_path / "rows.jsonl", 37, seq_len=SEQ_LEN),
-        "resume": True,
-    }
-    job |= {
-        "learning_rate": 1e-3,
-        "max_steps": 600,
-        "save_steps": 50,
-        "eval_fraction": 0.1,
-        "eval_steps": 100,
-    }
-    output, unbroken = (
-        tmp_path / "broken",
-        built.start("train", **job, output_dir=tmp_path / "unbroken", logging_steps=600),
-    )
-    for number in (signal.SIGTERM, signal.SIGKILL):
-        with built.start("train", **job, output_dir=output) as process:
+    job = {"from_scratch": True, "data": write_rows(tmp_path / "rows.jsonl", 37, seq_len=SEQ_LEN)}
+    job |= {"learning_rate": 1e-3, "lr_scheduler_type": "constant", "warmup_steps": 15}
+    job |= {"save_steps": 10, "eval_fraction": 0.1, "eval_steps": 20, "resume": True}
+    output = tmp_path / "broken"
+    for number, status in [(signal.SIGTERM, 128 + signal.SIGTERM), (signal.SIGKILL, -signal.SIGKILL)]:
+        with built.start("train", **job, output_dir=output, max_steps=10**6) as process:
             next(line for line in process.stderr if line.startswith("Saved"))
             os.killpg(process.pid, number)
             process.communicate()
-        assert process.returncode in (128 + signal.SIGTERM, -signal.SIGKILL)
-        assert 0 < checkpoint_steps(output)[-1] < 600
-    assert "Resuming from" in finish(built.start("train", **job, output_dir=output))
-    finish(unbroken)
+        assert process.returncode == status
+
+    job["max_steps"] = checkpoint_steps(output)[-1] + 25
+    resumed, unbroken = (built.start("train", **job, output_dir=it) for it in (output, tmp_path / "unbroken"))
+    assert "Resuming from" in finish(resumed) and "no checkpoint" in finish(unbroken)
     assert_same_run(output, tmp_path / "unbroken")
-    built.run("export", output / "checkpoint-600", "-o", tmp_path / "exported", references=None).succeeded()
+    last = output / f"checkpoint-{job['max_steps']}"
+    built.run("export", last, "-o", tmp_path / "exported", references=None).succeeded()
     assert files(tmp_path / "exported") == files(output / "final")
 
 
