@@ -32,6 +32,14 @@ def test_the_trials_of_a_stored_program_are_what_the_planner_asks_about():
         assert operands[-1].end <= trial.arena_bytes
 
 
+def test_a_weight_gradient_is_summed_in_place_and_no_activation_is_overwritten():
+    compiled, _ = compile_report("tiny-hybrid", "H200", layers=1, seq_len=8192)
+    trials = trials_of(compiled.program, compiled.plan.draft.cost.target, Sources())
+    in_place = {(t.operator.name, out.dtype) for t in trials for out in t.outputs if out in t.inputs}
+    assert ("matmul", "f32") in in_place
+    assert {dtype for _, dtype in in_place} == {"f32"}
+
+
 @pytest.mark.parametrize(
     ("card", "flags", "complaint"),
     [

@@ -73,7 +73,7 @@ def _type(tensor: Tensor) -> Type:
 
 
 def _operands(example: Compute, updates: Sequence[tuple[int, int]]) -> tuple[list[Tensor], list[Tensor]]:
-    """Only what must be in place is, or a repeated kernel would feed on its own results."""
+    """Only sums and state stay in place: a repeated kernel that overwrote an activation would feed on it."""
     placed: list[Tensor] = []
 
     def place(tensor: Tensor) -> Tensor:
@@ -81,7 +81,12 @@ def _operands(example: Compute, updates: Sequence[tuple[int, int]]) -> tuple[lis
         placed.append(replace(tensor, offset=start + tensor.offset % ALIGNMENT))
         return placed[-1]
 
-    inputs, shared = list(map(place, example.inputs)), dict(updates)
+    inputs = list(map(place, example.inputs))
+    shared = dict(updates) | {
+        index: example.inputs.index(output)
+        for index, output in enumerate(example.outputs)
+        if output.dtype == "f32" and output in example.inputs
+    }
     outputs = [inputs[shared[i]] if i in shared else place(out) for i, out in enumerate(example.outputs)]
     return inputs, outputs
 
