@@ -30,7 +30,9 @@ def lower_candidates(case: Case, target: Target) -> dict[str, Lowered]:
     """The layouts differ only in their workspaces, which come last."""
     made = {label: make(case.operator, case.types, target) for label, make in case.candidates.items()}
     made = made or {type(each).__name__: each for each in candidates(case.operator, case.types, target)}
-    return {label: lower(each) for label, each in made.items() if each.obstacle() is None}
+    return {
+        label: lower(each, aliases=case.aliases) for label, each in made.items() if each.obstacle() is None
+    }
 
 
 @cache

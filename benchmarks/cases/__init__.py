@@ -44,6 +44,7 @@ class Case:
     flops: int | None = None  # by default, the operator's count
     moved_bytes: int | None = None  # by default, every input and output once
     tolerance: float = 1e-2
+    aliases: Sequence[tuple[int, int]] = ()  # (output, input) pairs that share their bytes
 
     @property
     def types(self) -> list[Type]:

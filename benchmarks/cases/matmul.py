@@ -28,7 +28,12 @@ def cases(tokens: int) -> Iterator[Case]:
             yield Case(f"matmul/{name}/residual", Matmul(), [x, weight, dy])
         if name == "head":
             addend = Random(weight.shape, "f32")
-            yield Case(f"matmul/{name}/accumulate", Matmul(True, False, widen=True), [dy, x, addend])
+            yield Case(
+                f"matmul/{name}/accumulate",
+                Matmul(True, False, widen=True),
+                [dy, x, addend],
+                aliases=[(0, 2)],
+            )
     x, gate_up = Random((tokens, HIDDEN)), Random((tokens, 2 * MLP))
     weight, down_weight = (Random(WEIGHTS[name], scale=0.02) for name in ("gate_up", "down"))
     yield Case("swiglu_matmul/forward", SwigluMatmul(keep_gate_up=False), [x, weight])

@@ -68,6 +68,11 @@ def test_a_weight_gradient_whose_last_patches_are_summed_in_parts(backend, sizes
     check_operator(operator, operands(operator, *sizes, add), backend, implementation=in_parts)
 
 
+@on_both_backends
+def test_every_patch_is_reached_when_there_are_several_bands(backend):
+    check_operator(Matmul(), operands(Matmul(), 2312, 520, 8), backend, tier="sm90")
+
+
 def test_only_a_round_that_would_leave_clusters_idle_is_cut():
     assert Schedule.of(5120, 6144, 32768, clusters=66).best_parts() == 3
     assert Schedule.of(14336, 5120, 32768, clusters=66).best_parts() == 1

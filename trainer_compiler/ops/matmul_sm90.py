@@ -24,7 +24,6 @@ CLUSTER, BLOCK_ROWS = 2, 128
 TRAY_ROWS, TRAY_BYTES = 16, 128
 THREADS, SHARED_BYTES = 3 * WARPGROUP_SIZE, 225 << 10
 HEADER = "sm90/matmul.cuh"
-NORMAL, FIRST, LAST = 0x1000000000000000, 0x12F0000000000000, 0x14F0000000000000
 
 
 def tray_map(matrix: Tensor) -> TensorMap:
@@ -36,8 +35,6 @@ class HopperProduct(Implementation[Op]):
     """What products with any epilogue share. The first two inputs are multiplied."""
 
     tier = "sm90"
-    band = 8
-    evict = NORMAL, NORMAL
 
     @property
     def layout(self) -> Matmul:
@@ -46,6 +43,11 @@ class HopperProduct(Implementation[Op]):
     @property
     def schedule(self) -> Schedule:
         return Schedule.of(*self.layout.sizes(self.inputs), self.target.multiprocessors // CLUSTER)
+
+    @property
+    def stream_b(self) -> bool:
+        """Whether L2 should drop b first. That pays only if the band then stays there."""
+        return self.schedule.band_fits and self.schedule.across > self.schedule.band
 
     def obstacle(self) -> str | None:
         if self.inputs[0].dtype != "bf16":
@@ -60,7 +62,12 @@ class HopperProduct(Implementation[Op]):
 
     def order(self) -> dict[str, int]:
         schedule = self.schedule
-        return {"down": schedule.down, "across": schedule.across, "steps": schedule.steps, "band": self.band}
+        return {
+            "down": schedule.down,
+            "across": schedule.across,
+            "steps": schedule.steps,
+            "band": schedule.band,
+        }
 
     def product_calls(
         self,
@@ -83,8 +90,7 @@ class HopperProduct(Implementation[Op]):
             b=tile_map(inputs[1], *(along if self.layout.transpose_b else crosswise)),
             next_ticket=workspace[0],
             **self.order(),
-            a_evict=self.evict[0],
-            b_evict=self.evict[1],
+            stream_b=int(self.stream_b),
             **epilogue,
         )
         return [Zero(workspace[0]), launch]
@@ -95,6 +101,10 @@ class HopperMatmul(HopperProduct[Matmul]):
     @property
     def layout(self) -> Matmul:
         return self.operator
+
+    @property
+    def stream_b(self) -> bool:
+        return super().stream_b and not self.operator.widen  # an fp32 result pushes the band out anyway
 
     @property
     def parts(self) -> int:

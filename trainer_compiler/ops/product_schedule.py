@@ -7,6 +7,9 @@ from dataclasses import dataclass
 from trainer_compiler.ops.implementation import ceil_div
 
 PATCH, STEP_DEPTH = 256, 64
+# Measured on an H200: L2 keeps 8 rows of patches of a up to this depth (21 MB). Beyond it, clusters share
+# only what they read at nearly the same time, and a lower band reads less from memory.
+TALL_BAND, LOW_BAND, DEEPEST_TALL_BAND = 8, 6, 5120
 MOST_PARTS = 8
 # In steps: what a part costs beyond its products, and what the kernel that adds parts up costs.
 PART_OVERHEAD, ADDING_OVERHEAD = 4, 12
@@ -29,6 +32,15 @@ class Schedule:
     @property
     def patches(self) -> int:
         return self.down * self.across
+
+    @property
+    def band_fits(self) -> bool:
+        return self.steps * STEP_DEPTH <= DEEPEST_TALL_BAND
+
+    @property
+    def band(self) -> int:
+        """The rows of patches that are worked through together."""
+        return TALL_BAND if self.band_fits else LOW_BAND
 
     @property
     def leftover(self) -> int:

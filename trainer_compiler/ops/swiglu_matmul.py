@@ -97,6 +97,7 @@ class HopperSwigluMatmul(HopperProduct[SwigluMatmul]):
 @implements(SwigluGradMatmul)
 class HopperSwigluGradMatmul(HopperProduct[SwigluGradMatmul]):
     layout = INPUT_GRADIENT
+    stream_b = False  # the epilogue's traffic pushes the band out of L2 anyway
 
     def calls(self, inputs: Tensors, outputs: Tensors, workspace: Tensors) -> Sequence[Call]:
         (gate, up), (dgate, dup) = _halves(inputs[2]), _halves(outputs[0])

@@ -55,7 +55,7 @@ template <bool Add>
 struct WideResult {
   using Element = float;
   static constexpr int width = Tray<float>::columns, strips = kColumns / width;
-  static constexpr int late = 5, early = strips - late, pauses = Add ? late + strips : late;
+  static constexpr int late = 5, early = strips - late, pauses = late;
   const CUtensorMap &out, &spares;
   Accumulator<16, width> held[late];
 
@@ -67,14 +67,7 @@ struct WideResult {
   }
 
   template <class Pause>
-  TC_DEVICE void prepare(Trays<float>&, Place place, Pause pause) {
-    // An addition that misses L2 would hold up the loads that queue behind it.
-#pragma unroll 1
-    for (int i = 0; Add && i < strips; ++i) {
-      pause();
-      if (ptx::elect_one()) ptx::tma_prefetch(out, place.column + i * width, place.row);
-    }
-  }
+  TC_DEVICE void prepare(Trays<float>&, Place, Pause) {}
 
   TC_DEVICE void hold(Trays<float>& trays, Place place, const Sums& sums) {
 #pragma unroll
@@ -101,21 +94,21 @@ struct WideResult {
 }  // namespace product
 
 template <class Config>
-TC_DEVICE void matmul(const CUtensorMap& a, const CUtensorMap& b, int* next_ticket, int patches_down,
-                      int patches_across, int steps, int band, int64_t a_evict, int64_t b_evict, const CUtensorMap& addend,
-                      const CUtensorMap& out) {
+TC_DEVICE void matmul(const CUtensorMap& a, const CUtensorMap& b, int* next_ticket, int down, int across,
+                      int steps, int band, bool stream_b, const CUtensorMap& addend, const CUtensorMap& out) {
   using namespace product;
-  const Problem problem{a, b, next_ticket, {patches_down, patches_across, steps, band}, kColumns, kHalf, Evict(a_evict), Evict(b_evict)};
+  const Problem problem{a, b, next_ticket, {down, across, steps, band}, kColumns, kHalf, stream_b};
   run<Config>(problem, RoundedResult<Config::add>{{}, addend, out});
 }
 
 template <class Config>
-TC_DEVICE void wide_matmul(const CUtensorMap& a, const CUtensorMap& b, int* next_ticket, int patches_down,
-                           int patches_across, int steps, int band, int64_t a_evict, int64_t b_evict, int cut, int parts,
-                           const CUtensorMap& out, const CUtensorMap& spares) {
+TC_DEVICE void wide_matmul(const CUtensorMap& a, const CUtensorMap& b, int* next_ticket, int down, int across,
+                           int steps, int band, bool stream_b, int cut, int parts, const CUtensorMap& out,
+                           const CUtensorMap& spares) {
   using namespace product;
-  const Schedule schedule{patches_down, patches_across, steps, band, cut, parts};
-  run<Config>({a, b, next_ticket, schedule, kColumns, kHalf, Evict(a_evict), Evict(b_evict)}, WideResult<Config::add>{out, spares});
+  const Schedule schedule{down, across, steps, band, cut, parts};
+  const Problem problem{a, b, next_ticket, schedule, kColumns, kHalf, stream_b};
+  run<Config>(problem, WideResult<Config::add>{out, spares});
 }
 
 // Completes the patches that were cut: block (x, y) takes some rows of the y-th, a thread 16 bytes of one.
@@ -126,7 +119,8 @@ TC_DEVICE void add_parts(int patches_down, int patches_across, int steps, int ba
   constexpr int size = kVectorBytes / sizeof(float), per_row = kColumns / size;
   const Schedule schedule{patches_down, patches_across, steps, band, cut, parts};
   const Job job = schedule.patch(schedule.whole() + blockIdx.y);
-  const int down = (blockIdx.x * Config::threads + threadIdx.x) / per_row, right = threadIdx.x % per_row * size;
+  const int down = (blockIdx.x * Config::threads + threadIdx.x) / per_row;
+  const int right = threadIdx.x % per_row * size;
   const int row = job.down * kPatchRows + down, column = job.across * kColumns + right;
   if (row >= rows || column >= columns) return;
   float sums[size], terms[size];

@@ -25,7 +25,7 @@ struct Problem {
   int* next_ticket;  // zero at the launch
   Schedule schedule;
   int patch_stride, half_stride;  // in the columns of op(b): between patches, and between a patch's halves
-  Evict a_evict, b_evict;
+  bool stream_b;  // L2 should drop b first, to keep the band's part of a
 };
 
 // Where a block's, or a warp's, part of a job starts in the result.
@@ -71,6 +71,7 @@ TC_DEVICE int draw_ticket(Storage<Config>& shared, const Problem& problem, Curso
 template <class Config>
 TC_DEVICE void produce(Storage<Config>& shared, const Problem& problem) {
   const int rank = ptx::cluster_rank();
+  const Evict evict_b = problem.stream_b ? Evict::first : Evict::normal;
   Cursor<kStages> at;
   for (Cursor<1> turn;; turn.advance()) {
     const Job job = problem.schedule.job(draw_ticket(shared, problem, turn));
@@ -84,12 +85,12 @@ TC_DEVICE void produce(Storage<Config>& shared, const Problem& problem) {
       auto& [a, b] = shared.stages[at.stage];
       Barrier& landed = shared.ring.acquire(at, a.bytes + b.bytes);
       if constexpr (Config::transpose_b) {
-        multicast_async<kCluster, kStepDepth>(b.at(rank * kHalf, 0), problem.b, column, k, landed, problem.b_evict);
+        multicast_async<kCluster, kStepDepth>(b.at(rank * kHalf, 0), problem.b, column, k, landed, evict_b);
       } else {
-        multicast_async<kCluster, kHalf>(b.at(0, rank * kHalf), problem.b, k, column, landed, problem.b_evict);
+        multicast_async<kCluster, kHalf>(b.at(0, rank * kHalf), problem.b, k, column, landed, evict_b);
       }
-      if constexpr (Config::transpose_a) load_async(a, problem.a, k, place.row, landed, problem.a_evict);
-      else load_async(a, problem.a, place.row, k, landed, problem.a_evict);
+      if constexpr (Config::transpose_a) load_async(a, problem.a, k, place.row, landed);
+      else load_async(a, problem.a, place.row, k, landed);
     }
   }
 }
@@ -253,7 +254,9 @@ struct HeldStrips {
 
   TC_DEVICE void hold(Trays<bf16>&, Place, const Sums& sums) {
 #pragma unroll
-    for (int i = 0; i < kStrips; ++i) held[i] = to_operand(columns_of<kStripColumns>(sums, i * kStripColumns));
+    for (int i = 0; i < kStrips; ++i) {
+      held[i] = to_operand(columns_of<kStripColumns>(sums, i * kStripColumns));
+    }
   }
 };
 

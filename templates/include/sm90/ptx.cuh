@@ -78,7 +78,8 @@ TC_DEVICE void mbarrier_arrive(uint64_t* barrier) {
 }
 
 TC_DEVICE void mbarrier_arrive_remote(uint64_t* barrier, int rank) {
-  asm volatile("mbarrier.arrive.shared::cluster.b64 _, [%0];" ::"r"(remote_address(barrier, rank)) : "memory");
+  asm volatile("mbarrier.arrive.shared::cluster.b64 _, [%0];" ::"r"(remote_address(barrier, rank))
+               : "memory");
 }
 
 TC_DEVICE void mbarrier_arrive_expecting(uint64_t* barrier, int bytes) {
@@ -135,20 +136,17 @@ TC_DEVICE void tma_multicast(void* shared, const CUtensorMap& map, int x, int y,
                : "memory");
 }
 
-// Into L2 only.
-TC_DEVICE void tma_prefetch(const CUtensorMap& map, int x, int y) {
-  asm volatile("cp.async.bulk.prefetch.tensor.2d.L2.global [%0, {%1, %2}];" ::"l"(&map), "r"(x), "r"(y));
-}
-
 TC_DEVICE void tma_store(const CUtensorMap& map, int x, int y, const void* shared,
                          Evict evict = Evict::normal) {
-  asm volatile("cp.async.bulk.tensor.2d.global.shared::cta.bulk_group.L2::cache_hint [%0, {%1, %2}], [%3], %4;"
-               ::"l"(&map), "r"(x), "r"(y), "r"(shared_address(shared)), "l"(uint64_t(evict))
+  asm volatile("cp.async.bulk.tensor.2d.global.shared::cta.bulk_group.L2::cache_hint"
+               " [%0, {%1, %2}], [%3], %4;" ::"l"(&map), "r"(x), "r"(y), "r"(shared_address(shared)),
+               "l"(uint64_t(evict))
                : "memory");
 }
 
 // Adds to what is there. Results are repeatable only if a launch adds to each element once.
-TC_DEVICE void tma_add(const CUtensorMap& map, int x, int y, const void* shared, Evict evict = Evict::normal) {
+TC_DEVICE void tma_add(const CUtensorMap& map, int x, int y, const void* shared,
+                       Evict evict = Evict::normal) {
   asm volatile("cp.reduce.async.bulk.tensor.2d.global.shared::cta.add.bulk_group.L2::cache_hint"
                " [%0, {%1, %2}], [%3], %4;" ::"l"(&map), "r"(x), "r"(y), "r"(shared_address(shared)),
                "l"(uint64_t(evict))

@@ -92,22 +92,22 @@ struct SwigluGradResult : HeldStrips {
 
 // a = x[T, H]; b = weight[2F, H], with the gate's F = `width` rows first.
 template <class Config>
-TC_DEVICE void swiglu_matmul(const CUtensorMap& a, const CUtensorMap& b, int* next_ticket, int patches_down,
-                             int patches_across, int steps, int band, int64_t a_evict, int64_t b_evict, int width, const CUtensorMap& hidden,
-                             const CUtensorMap& gate, const CUtensorMap& up) {
+TC_DEVICE void swiglu_matmul(const CUtensorMap& a, const CUtensorMap& b, int* next_ticket, int down,
+                             int across, int steps, int band, bool stream_b, int width,
+                             const CUtensorMap& hidden, const CUtensorMap& gate, const CUtensorMap& up) {
   using namespace product;
-  const Problem problem{a, b, next_ticket, {patches_down, patches_across, steps, band}, kHalf, width, Evict(a_evict), Evict(b_evict)};
+  const Problem problem{a, b, next_ticket, {down, across, steps, band}, kHalf, width, stream_b};
   run<Config>(problem, SwigluResult<Config::keep_gate_up>{{}, hidden, gate, up});
 }
 
 // a = dy[T, H]; b = the down projection's weight[H, F].
 template <class Config>
-TC_DEVICE void swiglu_grad_matmul(const CUtensorMap& a, const CUtensorMap& b, int* next_ticket,
-                                  int patches_down, int patches_across, int steps, int band, int64_t a_evict, int64_t b_evict,
-                                  const CUtensorMap& gate, const CUtensorMap& up, const CUtensorMap& dgate,
-                                  const CUtensorMap& dup, const CUtensorMap& hidden) {
+TC_DEVICE void swiglu_grad_matmul(const CUtensorMap& a, const CUtensorMap& b, int* next_ticket, int down,
+                                  int across, int steps, int band, bool stream_b, const CUtensorMap& gate,
+                                  const CUtensorMap& up, const CUtensorMap& dgate, const CUtensorMap& dup,
+                                  const CUtensorMap& hidden) {
   using namespace product;
-  const Problem problem{a, b, next_ticket, {patches_down, patches_across, steps, band}, kColumns, kHalf, Evict(a_evict), Evict(b_evict)};
+  const Problem problem{a, b, next_ticket, {down, across, steps, band}, kColumns, kHalf, stream_b};
   run<Config>(problem, SwigluGradResult{{}, gate, up, dgate, dup, hidden});
 }
 

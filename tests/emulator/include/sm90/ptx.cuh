@@ -48,8 +48,6 @@ inline void tma_multicast(void* shared, const CUtensorMap& map, int x, int y, ui
   emulator::tma_load(shared, map, x, y, barrier, blocks);
 }
 
-inline void tma_prefetch(const CUtensorMap&, int, int) {}
-
 inline void tma_store(const CUtensorMap& map, int x, int y, const void* shared, Evict = {}) {
   emulator::tma_store(map, x, y, shared, false);
 }
