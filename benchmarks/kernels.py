@@ -5,13 +5,14 @@ from __future__ import annotations
 import importlib
 import pkgutil
 import sys
+from dataclasses import replace
 from fnmatch import fnmatchcase
 
 import click
 import numpy as np
 
 import benchmarks.cases
-from benchmarks.bench import Bench, lower_candidates
+from benchmarks.bench import Bench, candidates_of, lower_candidates
 from benchmarks.cases import Case, Output
 from tests.support.compare import relative_error
 from tests.support.lowering import HOPPER, compile_for
@@ -27,6 +28,12 @@ def find_cases(patterns: tuple[str, ...], tokens: int) -> dict[str, Case]:
     names = [module.name for module in pkgutil.iter_modules(benchmarks.cases.__path__, "benchmarks.cases.")]
     cases = {case.name: case for name in names for case in importlib.import_module(name).cases(tokens)}
     return {n: c for n, c in cases.items() if any(fnmatchcase(n, f"{p}*") for p in patterns or ("",))}
+
+
+def _without(case: Case, prefixes: tuple[str, ...]) -> Case:
+    return replace(
+        case, candidates={n: c for n, c in candidates_of(case).items() if not n.startswith(prefixes)}
+    )
 
 
 def compile_case(case: Case) -> None:
@@ -91,6 +98,7 @@ def measure(bench: Bench, case: Case, small: Case | None, rounds: int, with_peer
 @click.option(
     "--busy", type=click.IntRange(0, 64), default=0, help="Multiprocessors to withhold from candidates."
 )
+@click.option("--without", multiple=True, metavar="NAME", help="Leave out candidates whose names start so.")
 @click.option("--peers/--no-peers", default=True, help="Time other libraries too, where they are installed.")
 @click.option("--compile-only", is_flag=True, help="Cache the CUBINs for Hopper; needs no GPU.")
 def main(
@@ -100,6 +108,7 @@ def main(
     seconds: float,
     rounds: int,
     busy: int,
+    without: tuple[str, ...],
     peers: bool,
     compile_only: bool,
 ) -> None:
@@ -113,6 +122,10 @@ def main(
     if not cases:
         raise UserError(f"No case matches. The cases are {', '.join(find_cases((), tokens))}.")
     small = find_cases(patterns, reference_tokens) if reference_tokens else {}
+    if without:
+        cases, small = (
+            {name: _without(case, without) for name, case in each.items()} for each in (cases, small)
+        )
     if compile_only:
         for case in (*cases.values(), *small.values()):
             compile_case(case)
