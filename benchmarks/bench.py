@@ -3,17 +3,17 @@
 from __future__ import annotations
 
 import itertools
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterator, Mapping, Sequence
 from contextlib import contextmanager
 from functools import cache, cached_property
 
 import numpy as np
 
-from benchmarks.cases import Case, Output, Random
+from benchmarks.cases import Candidate, Case, Output, Random
 from tests.support.compare import relative_error
-from tests.support.lowering import Lowered, candidates, load_kernels, lower, target_of
+from tests.support.lowering import Lowered, load_kernels, lower, target_of
 from trainer_compiler.emit.sources import Sources
-from trainer_compiler.ops.implementation import Kernel, Target
+from trainer_compiler.ops.implementation import CANDIDATES, Kernel, Target
 from trainer_compiler.ops.matmul import LibraryMatmul, Matmul
 from trainer_runtime.devices.cuda.binding import Binder
 from trainer_runtime.devices.cuda.driver import Step, call, cu
@@ -26,10 +26,15 @@ SAMPLES, SAMPLE_BYTES = 48, 64 << 10
 MOST_REPEATS = 2000
 
 
+def candidates_of(case: Case) -> Mapping[str, Candidate]:
+    if case.candidates is not None:
+        return case.candidates
+    return {kind.__name__: kind for kind in CANDIDATES[type(case.operator)]}
+
+
 def lower_candidates(case: Case, target: Target) -> dict[str, Lowered]:
     """The layouts differ only in their workspaces, which come last."""
-    made = {label: make(case.operator, case.types, target) for label, make in case.candidates.items()}
-    made = made or {type(each).__name__: each for each in candidates(case.operator, case.types, target)}
+    made = {label: make(case.operator, case.types, target) for label, make in candidates_of(case).items()}
     return {
         label: lower(each, aliases=case.aliases) for label, each in made.items() if each.obstacle() is None
     }
@@ -54,15 +59,8 @@ class Bench:
             cu.cuMemFree(address)
 
     def run_once(self, case: Case, lowered: Lowered, binder: Binder) -> list[Step]:
-        """Fills the inputs, poisons the rest, runs the calls and returns them, bound."""
-        call(
-            cu.cuMemsetD8,
-            binder.address(lowered.inputs[0]) - lowered.inputs[0].offset,
-            0xFF,
-            lowered.arena_bytes,
-        )
-        for seed, (source, tensor) in enumerate(zip(case.inputs, lowered.inputs, strict=True)):
-            self._fill(binder.address(tensor), tensor, source, seed)
+        """Runs the calls on fresh inputs, and returns them, bound."""
+        self._prepare(case, lowered, binder)
         load_kernels(binder, lowered, self.target)
         steps = [binder.bind(each) for each in lowered.calls]
         self.gpu.run(steps)
@@ -71,8 +69,7 @@ class Bench:
     def reference_error(self, case: Case, lowered: Lowered) -> float:
         """The worst output's distance from the operator's NumPy reference."""
         with self.arena(lowered.arena_bytes) as binder:
-            for seed, (source, tensor) in enumerate(zip(case.inputs, lowered.inputs, strict=True)):
-                self._fill(binder.address(tensor), tensor, source, seed)
+            self._prepare(case, lowered, binder)
             inputs = [self._read(binder, tensor) for tensor in lowered.inputs]
             self.run_once(case, lowered, binder)
             outputs = [self._read(binder, tensor) for tensor in lowered.outputs]
@@ -127,6 +124,13 @@ class Bench:
         lowered = lower(LibraryMatmul(Matmul(), case.types, self.target))
         with self.arena(lowered.arena_bytes) as binder:
             return case.operator.flops(case.types) / self.time(self.run_once(case, lowered, binder)).sum()
+
+    def _prepare(self, case: Case, lowered: Lowered, binder: Binder) -> None:
+        """Fills the inputs, and poisons the rest of the arena."""
+        base = binder.address(lowered.inputs[0]) - lowered.inputs[0].offset
+        call(cu.cuMemsetD8, base, 0xFF, lowered.arena_bytes)
+        for seed, (source, tensor) in enumerate(zip(case.inputs, lowered.inputs, strict=True)):
+            self._fill(binder.address(tensor), tensor, source, seed)
 
     def _fill(self, address: int, tensor: Tensor, source: Random | Output | np.ndarray, seed: int) -> None:
         size = tensor.end - tensor.offset

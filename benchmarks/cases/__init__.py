@@ -39,7 +39,7 @@ class Case:
     name: str
     operator: Operator
     inputs: Sequence[Random | Output | np.ndarray]
-    candidates: Mapping[str, Candidate] = field(default_factory=dict)  # by default, the operator's own
+    candidates: Mapping[str, Candidate] | None = None  # by default, the operator's own
     peers: Mapping[str, Peer] = field(default_factory=dict)
     flops: int | None = None  # by default, the operator's count
     moved_bytes: int | None = None  # by default, every input and output once
