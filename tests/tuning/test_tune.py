@@ -3,6 +3,7 @@
 import itertools
 import json
 
+import numpy as np
 import pytest
 
 from tests.support import gpus
@@ -12,6 +13,8 @@ from tests.support.reports import compile_report, run_compiler
 from trainer_compiler.emit.sources import Sources
 from trainer_compiler.plan.cost import timing_key
 from trainer_compiler.plan.streams import stream_of
+from trainer_compiler.tuning import race, store
+from trainer_compiler.tuning.operands import SIGNS, random_values
 from trainer_compiler.tuning.store import Tuning, installed_library_version, load_tuning, save_tuning
 from trainer_compiler.tuning.trials import trials_of
 from trainer_runtime import program_file
@@ -40,6 +43,23 @@ def test_a_weight_gradient_is_summed_in_place_and_no_activation_is_overwritten()
     assert {dtype for _, dtype in in_place} == {"f32"}
 
 
+def test_every_operator_gives_finite_results_on_its_random_operands():
+    compiled, _ = compile_report("tiny-hybrid", "H200", gradient_accumulation_steps=2)
+    random = np.random.default_rng(0)
+
+    def is_finite(trial, sign):
+        inputs = [np.resize(random_values(compiled.program, t, sign, random), t.shape) for t in trial.inputs]
+        typed = [
+            x.astype(np.int32 if t.dtype == "i32" else np.float32)
+            for x, t in zip(inputs, trial.inputs, strict=True)
+        ]
+        with np.errstate(all="ignore"):
+            return all(np.isfinite(output).all() for output in trial.operator.reference(typed))
+
+    for trial in trials_of(compiled.program, compiled.plan.draft.cost.target, Sources()):
+        assert any(is_finite(trial, sign) for sign in SIGNS), trial.operator
+
+
 @pytest.mark.parametrize(
     ("card", "flags", "complaint"),
     [
@@ -62,9 +82,8 @@ def test_refusals(capsys, monkeypatch, tmp_path, card, flags, complaint):
 
 @pytest.mark.gpu
 def test_tuning_reaches_the_next_build_and_its_runtime(capsys, monkeypatch, tmp_path):
-    from trainer_compiler.tuning import store
-
     monkeypatch.setattr(store, "cache_folder", lambda kind: tmp_path)
+    monkeypatch.setattr(race, "LONGEST_RUN_SECONDS", 0.001)
     package, card = tmp_path / "package", (gpus.card(), gpus.architecture())
 
     def build_and_rehearse():
@@ -74,7 +93,7 @@ def test_tuning_reaches_the_next_build_and_its_runtime(capsys, monkeypatch, tmp_
         return (json.loads((package / name).read_text()) for name in ("report.json", "profile.json"))
 
     _, untuned = build_and_rehearse()
-    status, printed, message = run_compiler(capsys, "tune", package, "--seconds", 8)
+    status, printed, message = run_compiler(capsys, "tune", package)
     assert status == 0, message
     assert "no finite result" not in message
     assert "matmul NT" in printed

@@ -15,6 +15,23 @@ from trainer_runtime.training.options import TrainingOptions
 
 PERIOD = 262_147  # elements; a prime, so that no two rows of a matrix are alike
 SAMPLE_BYTES = 4096
+# fp32 inputs may be moments, which must be positive, or logarithms of decays, which must not.
+SIGNS = (1, -1)
+
+
+def random_values(program: Program, tensor: Tensor, sign: int, random: np.random.Generator) -> np.ndarray:
+    """All of the tensor's elements, or a pattern to repeat."""
+    ports, count = program.ports, min(tensor.size, PERIOD)
+    if tensor.buffer == ports.documents.buffer:  # one document, as the predictions assume
+        return np.repeat([0, tensor.shape[-1]], tensor.pitch)
+    if tensor.buffer in (ports.tokens.buffer, ports.targets.buffer):
+        return random.integers(program.model.vocab_size, size=count)
+    if tensor.buffer == ports.settings.buffer:
+        settings = vars(TrainingOptions()) | {"step": 1, "num_targets": program.job.seq_len}
+        return np.array([settings[name] for name in SETTINGS])
+    if tensor.dtype == "bf16":
+        return random.standard_normal(count, np.float32)
+    return sign * random.uniform(0.01, 1, count) if tensor.dtype == "f32" else np.zeros(count)
 
 
 class Operands:
@@ -23,32 +40,15 @@ class Operands:
         self._random = np.random.default_rng(0)
 
     def fill(self, trial: Trial, steps: Sequence[Step]) -> bool:
-        """Finds inputs from which `steps` give finite results, and says whether it did.
-
-        fp32 inputs may be moments, which must be positive, or logarithms of decays, which must not.
-        """
-        for sign in (1, -1):
+        """Finds inputs from which `steps` give finite results, and says whether it did."""
+        for sign in SIGNS:
             self._binder.gpu.run([self._binder.bind(Zero(_bytes(0, trial.arena_bytes)))])
             for tensor in trial.inputs:
-                self._write(tensor, self._values(tensor, sign))
+                self._write(tensor, random_values(self._program, tensor, sign, self._random))
             self._binder.gpu.run(steps)
             if all(map(self._is_finite, trial.outputs)):
                 return True
         return False
-
-    def _values(self, tensor: Tensor, sign: int) -> np.ndarray:
-        """All of the tensor's elements, or a pattern to repeat."""
-        ports, count = self._program.ports, min(tensor.size, PERIOD)
-        if tensor.buffer == ports.documents.buffer:  # one document, as the predictions assume
-            return np.repeat([0, tensor.shape[-1]], tensor.pitch)
-        if tensor.buffer in (ports.tokens.buffer, ports.targets.buffer):
-            return self._random.integers(self._program.model.vocab_size, size=count)
-        if tensor.buffer == ports.settings.buffer:
-            settings = vars(TrainingOptions()) | {"step": 1, "num_targets": self._program.job.seq_len}
-            return np.array([settings[name] for name in SETTINGS])
-        if tensor.dtype == "bf16":
-            return self._random.standard_normal(count, np.float32)
-        return sign * self._random.uniform(0.01, 1, count) if tensor.dtype == "f32" else np.zeros(count)
 
     def _write(self, tensor: Tensor, values: np.ndarray) -> None:
         size = tensor.end - tensor.offset
