@@ -13,7 +13,7 @@ CHOICES = ("keep", "park", "recompute")
 
 
 def random_problem(rng):
-    """Blocks 0 to 2 each make a value, another from it, and the next block's input; two bare blocks follow."""
+    """Blocks 0 to 2 each make a value, another from it, and the next one's input. Two bare ones follow."""
     items, steps = {}, {}
     for block in range(LAYERS):
         source = {f"out{block - 1}"} if block else set()

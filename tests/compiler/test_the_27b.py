@@ -43,9 +43,10 @@ def test_swiglus_gradient_overwrites_its_input(tight):
 
 
 def test_gradient_shards_reuse_the_bytes_of_activations(tight):
-    saved = [(b.offset, b.offset + b.size) for b in tight.program.buffers if b.kind == "saved"]
+    saved = [(b.offset, b.offset + b.size) for b in tight.program.buffers if b.kind in ("saved", "transient")]
     shards = [group.gradient for group in tight.program.groups]
     assert sum(any(a < shard.end and shard.offset < b for a, b in saved) for shard in shards) > 48
+    assert all(not tight.program.buffers[shard.buffer].lasting for shard in shards)
 
 
 def test_its_tensors_are_the_published_checkpoints(tight):
@@ -72,7 +73,7 @@ def test_host_memory_stretches_the_card(flags):
 
 
 def test_every_remedy_of_a_refusal_works():
-    flags = {"layers": 8, "memory_budget": "21GB"}
+    flags = {"layers": 8, "memory_budget": "21.5GB"}
     with pytest.raises(UserError, match="does not fit") as refusal:
         compile_job(job("6xH200", **flags))
     budget, seq_len, gpus = (

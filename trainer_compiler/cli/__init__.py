@@ -84,6 +84,6 @@ compiler.add_command(make_data_command(_spec_vocabulary), "data")
 
 
 def main(args: Sequence[str] | None = None) -> NoReturn:
-    # Planning makes millions of small objects and no cycles; sweeping them at the usual rate doubles its time.
+    # Planning makes millions of small objects; sweeping them at the usual rate slows it by a third.
     gc.set_threshold(200_000)
     run_command(compiler, "trainer-compiler", args)

@@ -9,7 +9,7 @@ from trainer_compiler.ir import Graph, Node
 from trainer_compiler.ops.movement import AllGather, Fetch
 from trainer_compiler.ops.optimizer import CastShard
 from trainer_compiler.plan.cost import CostModel
-from trainer_compiler.plan.streams import stages, stream_of
+from trainer_compiler.plan.streams import StageEdges, stream_of
 
 # Multiples of the predicted time. A collective also waits for the slowest rank, so it gets more room.
 LEAD = {"collective": 4.0, "to_device": 1.5}
@@ -21,8 +21,7 @@ def prefetch(graph: Graph, cost: CostModel, depth: int) -> Graph:
     clock = list(
         accumulate((cost.seconds(n) if stream_of(n) == "compute" else 0 for n in nodes), initial=0.0)
     )
-    stage_of = stages(nodes)
-    stage_starts = [i for i in range(len(nodes)) if i == 0 or stage_of[i] != stage_of[i - 1]]
+    edges = StageEdges(nodes)
     position = {node: index for index, node in enumerate(nodes)}
 
     issued: dict[Node, int] = {}
@@ -33,7 +32,7 @@ def prefetch(graph: Graph, cost: CostModel, depth: int) -> Graph:
         if not isinstance(node.operator, CastShard | AllGather | Fetch):
             continue
         start = min(clock[index], next_start[stream]) - LEAD[stream] * cost.seconds(node)
-        earliest = stage_starts[max(0, bisect_right(stage_starts, index) - 1 - depth)]
+        earliest = edges.start(index, -depth)
         if isinstance(node.operator, Fetch):
             earliest = max(earliest, position[graph.producers[node.inputs[0]]] + 1)
         issued[node] = max(earliest, min(index, next_position[stream], bisect_right(clock, start) - 1))

@@ -29,7 +29,7 @@ def schedule(graph: Graph, cost: CostModel, prefetch_depth: int) -> Schedule:
         if cost.seconds(node) == float("inf"):
             cost.select(node)  # says why
     ordered = prefetch(graph, cost, prefetch_depth)
-    timeline = simulate(ordered, cost)
+    timeline = simulate(ordered, cost, prefetch_depth)
     return Schedule(ordered, timeline, Storages(ordered, cost, timeline))
 
 

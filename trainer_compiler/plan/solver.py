@@ -18,6 +18,8 @@ LEAN_TIME_WEIGHT = 1e-3
 LEAN_CLOSE = 0.1
 # The share of the host link that a plan may count on.
 LINK_USE = 0.9
+# Recomputing while collectives are the bottleneck is not quite free: their rate is the least certain.
+HIDDEN = 0.5
 # Parking is nearly free, and keeping more so. These prices, per byte and as shares of the time that the
 # byte takes to cross the link, stop the solver from doing either for no gain.
 PARK_PRICE, KEEP_PRICE = 0.02, 0.001
@@ -119,7 +121,8 @@ class _Formulation(LinearProgram):
         """Gathering weights again is hidden only while backward computes for longer than it communicates."""
         steps = self.problem.steps.items()
         excess = [
-            (self.rerun[n], (step.collective_seconds - step.seconds) * self.second) for n, step in steps
+            (self.rerun[n], (step.collective_seconds - HIDDEN * step.seconds) * self.second)
+            for n, step in steps
         ]
         self.rows.append(([*excess, (self.variable(1), -1)], self.problem.collective_slack * self.second))
 

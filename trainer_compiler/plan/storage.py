@@ -138,4 +138,5 @@ def _release(timeline: Timeline, node: Node, index: int) -> int:
     done = start + HOLD[stream] * (timeline.ends[index] - start)
     if node.phase != "update":
         done = min(done, timeline.update_start)  # an entry point ends by waiting for every stream
-    return max(index, bisect_left(timeline.issues, done) - 1)
+    free_from = min(bisect_left(timeline.issues, done), timeline.deadlines.get(index, len(timeline.issues)))
+    return max(index, free_from - 1)

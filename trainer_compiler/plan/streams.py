@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+from bisect import bisect_right
 from collections.abc import Sequence
 
 from trainer_compiler.ir import Node
@@ -35,3 +36,17 @@ def stages(nodes: Sequence[Node]) -> list[Stage]:
             current = node.phase, node.block
         found.append(current)
     return found[::-1]
+
+
+class StageEdges:
+    """Positions in a list of nodes, counted in stages."""
+
+    def __init__(self, nodes: Sequence[Node]) -> None:
+        stage_of = stages(nodes)
+        self._starts = [i for i in range(len(nodes)) if i == 0 or stage_of[i] != stage_of[i - 1]]
+        self._starts.append(len(nodes))
+
+    def start(self, position: int, stages_on: int) -> int:
+        """Where the stage begins that is so many after the position's own, or before it if negative."""
+        index = bisect_right(self._starts, position) - 1 + stages_on
+        return self._starts[min(max(index, 0), len(self._starts) - 1)]

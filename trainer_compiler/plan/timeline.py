@@ -5,8 +5,10 @@ from __future__ import annotations
 from dataclasses import dataclass
 
 from trainer_compiler.ir import Graph, Value
+from trainer_compiler.ops.movement import ReduceScatter
+from trainer_compiler.ops.pointwise import Accumulate
 from trainer_compiler.plan.cost import CostModel
-from trainer_compiler.plan.streams import stream_of
+from trainer_compiler.plan.streams import StageEdges, stream_of
 from trainer_runtime.program import STREAMS, Stream
 
 
@@ -17,17 +19,27 @@ class Timeline:
     issues: list[float]  # when the compute stream reaches the node's place in the list
     starts: list[float]
     ends: list[float]
+    deadlines: dict[int, int]  # for a gradient's reduction, the position that may not start before it ends
     update_start: float  # the end, if the graph has no update
     end: float
     exposed: dict[Stream, float]  # how long the compute stream waits for each of the others
     interference: float  # how much the collective stream's memory traffic slows the compute stream
 
 
-def simulate(graph: Graph, cost: CostModel) -> Timeline:
+def simulate(graph: Graph, cost: CostModel, depth: int) -> Timeline:
+    """Reductions may fall `depth` stages behind. Any further, and their buffers would pile up."""
+    edges = StageEdges(graph.nodes)
+    deadlines = {
+        index: max(index + 1, edges.start(index, depth))
+        for index, node in enumerate(graph.nodes)
+        if isinstance(node.operator, ReduceScatter | Accumulate)
+    }
+    due = {position: index for index, position in deadlines.items()}
     free = dict.fromkeys(STREAMS, 0.0)
     exposed = dict.fromkeys(STREAMS[1:], 0.0)
     ready: dict[Value, tuple[float, Stream]] = {}
-    issues, starts, ends = [], [], []
+    issues, starts = [], []
+    ends: list[float] = []
     update_start, interference, owed = None, 0.0, 0.0
 
     def wait(until: float, cause: Stream) -> None:
@@ -40,7 +52,9 @@ def simulate(graph: Graph, cost: CostModel) -> Timeline:
             wait(free[stream], stream)
         return free["compute"]
 
-    for node in graph.nodes:
+    for position, node in enumerate(graph.nodes):
+        if position in due:
+            wait(ends[due[position]], "collective")
         if node.phase == "update" and update_start is None:
             update_start = join()
         issues.append(free["compute"])
@@ -65,5 +79,12 @@ def simulate(graph: Graph, cost: CostModel) -> Timeline:
         ends.append(end)
     end = join()
     return Timeline(
-        issues, starts, ends, end if update_start is None else update_start, end, exposed, interference
+        issues,
+        starts,
+        ends,
+        deadlines,
+        end if update_start is None else update_start,
+        end,
+        exposed,
+        interference,
     )

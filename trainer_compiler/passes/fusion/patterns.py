@@ -62,7 +62,7 @@ def loss_with_gradient(graph: Graph) -> Iterator[Rewrite]:
                 product = graph.producers[logits]
                 fused = replace(node, operator=CrossEntropyWithGrad(), outputs=(*loss.outputs, *node.outputs))
                 new = replace(product, phase=node.phase), fused
-                yield Rewrite("loss with its gradient", (product, loss, node), new, node)
+                yield Rewrite("loss with its gradient", (product, loss, node), new, node, spared=(product,))
 
 
 def _applies(node: Node, function: str) -> bool:

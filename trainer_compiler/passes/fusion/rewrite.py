@@ -22,6 +22,7 @@ class Rewrite:
     old: Sequence[Node]
     new: Sequence[Node]
     at: Node
+    spared: Sequence[Node] = ()  # what would otherwise have to be recomputed
 
 
 Pattern = Callable[[Graph], Iterable[Rewrite]]
@@ -43,11 +44,12 @@ def fuse(graph: Graph, patterns: Sequence[Pattern], price: Price) -> tuple[Graph
     for pattern in patterns:
         replaced: dict[Node, Sequence[Node]] = {}
         for rewrite in pattern(graph):
-            before, after = sum(map(price, rewrite.old)), sum(map(price, rewrite.new))
+            unfused = [*rewrite.old, *rewrite.spared]
+            before, after = sum(map(price, unfused)), sum(map(price, rewrite.new))
             if not after < before or not replaced.keys().isdisjoint(rewrite.old):
                 continue
             replaced |= dict.fromkeys(rewrite.old, ()) | {rewrite.at: rewrite.new}
-            saved = _traffic(rewrite.old) - _traffic(rewrite.new)
+            saved = _traffic(unfused) - _traffic(rewrite.new)
             fusions.append(Fusion(rewrite.name, rewrite.at.scope, rewrite.at.phase, saved, before - after))
         if replaced:
             nodes = [new for node in graph.nodes for new in replaced.get(node, (node,))]
