@@ -106,7 +106,7 @@ def test_when_every_rank_waits_on_its_card_the_one_behind_is_named(monkeypatch):
     clock = SimpleNamespace(monotonic=itertools.count().__next__)
     monkeypatch.setattr("trainer_runtime.hosting.coordinator.time", clock)
     coordinator = Coordinator(3, 5, lambda *_: None)
-    for _ in range(8):
+    for _ in range(20):
         for index, position in enumerate([41, 41, 40]):
             coordinator.receive(index, Message("pulse", [7, True, position]))
         coordinator.watch()

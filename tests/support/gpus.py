@@ -2,19 +2,18 @@
 
 from functools import cache
 
+from trainer_compiler.spec.hardware import parse_gpus
 
-@cache
+
 def architecture():
-    from trainer_runtime.devices.cuda.gpu import Gpu
-
-    with Gpu() as gpu:
-        major, minor = gpu.capability
-    return f"sm_{major}{minor}{'a' if major >= 9 else ''}"
+    return _hardware().architecture
 
 
-@cache
 def card():
     """Its name for `--gpus`."""
-    from trainer_compiler.spec import load_model, make_job
+    return _hardware().name
 
-    return make_job(load_model("tiny-hybrid"), "auto").hardware.name
+
+@cache
+def _hardware():
+    return parse_gpus("auto")[1]

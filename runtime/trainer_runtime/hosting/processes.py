@@ -72,10 +72,8 @@ def _serve(body: bytes, index: int, size: int, pipe: Connection, timeout: float,
         signal.signal(signal.SIGINT, signal.SIG_IGN)  # the supervisor gets the same Ctrl-C, and decides
         signal.pthread_sigmask(signal.SIG_UNBLOCK, STOP_SIGNALS)
         with suppress(RankFault):  # the supervisor prints it, once
-            loaded = pickle.loads(body)
-            result = Member(index, size, link, "The supervisor", timeout, HEAD_START_SECONDS).run(
-                loaded, stop
-            )
+            member = Member(index, size, link, "The supervisor", timeout, HEAD_START_SECONDS)
+            result = member.run(pickle.loads(body), stop)
             link.send(Message("result", parts=(pickle.dumps(result),)))
             link.flush(timeout)
             return
@@ -100,10 +98,9 @@ def _cause_of_death(process: BaseProcess) -> str:
         return "died"
     if process.exitcode >= 0:
         return f"exited with status {process.exitcode}"
-    hint = (
-        ", which often means that the host ran out of memory" if -process.exitcode == signal.SIGKILL else ""
-    )
-    return f"was killed by {signal.Signals(-process.exitcode).name}{hint}"
+    if process.exitcode == -signal.SIGKILL:
+        return "was killed by SIGKILL, which often means that the host ran out of memory"
+    return f"was killed by signal {-process.exitcode} ({signal.strsignal(-process.exitcode)})"
 
 
 def _end_all(processes: list[BaseProcess], links: list[Link]) -> None:
