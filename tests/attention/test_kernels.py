@@ -79,13 +79,13 @@ def test_the_portable_backward_fits_an_a100(backend):
 
 @on_the_gpu
 @on_both_tiers
-@pytest.mark.parametrize(("head_dim", "group", "key_heads"), [(64, 3, 2), (128, 4, 2), (256, 6, 2)])
+@pytest.mark.parametrize(("head_dim", "group", "key_heads"), [(64, 3, 2), (128, 4, 1), (256, 2, 1)])
 def test_long_rows_repeat_bit_for_bit_in_any_workspace(backend, tier, head_dim, group, key_heads):
     short = ragged_documents(np.random.default_rng(1), 1200)
     case = Case.random(np.hstack([short, 1200 + documents(1901)]), head_dim, group, key_heads)
-    case.check(backend, tier, workspace_bytes=40_000_000)
+    case.check(backend, tier, workspace_bytes=12_000_000)
     first = case.run(backend, tier)
-    for workspace_bytes in (0, 40_000_000, 10**9):
+    for workspace_bytes in (0, 12_000_000, 10**9):
         assert all(map(np.array_equal, first, case.run(backend, tier, workspace_bytes=workspace_bytes)))
 
 

@@ -35,6 +35,11 @@ class Sizes:
         return float(self.head_dim**-0.5)
 
     @property
+    def head_config(self) -> dict[str, int | float]:
+        """What every kernel is specialised on."""
+        return {"head_dim": self.head_dim, "scale": self.scale}
+
+    @property
     def product_flops(self) -> int:
         """Of one product over the causal half of every head's scores."""
         return self.query_heads * self.head_dim * self.tokens**2

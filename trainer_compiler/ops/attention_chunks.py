@@ -25,6 +25,7 @@ from trainer_runtime.tensor import ITEM_BYTES, Tensor
 TILE = 128
 HALF = TILE // 2
 SCORE_TILE_BYTES = HALF * HALF * ITEM_BYTES["bf16"]
+OFFSET_TERMS = 8  # the bf16 terms of a query's two offsets
 # A chunk of fewer tiles spends too much of its time on the sums that it carries to the next.
 EFFICIENT_TILES = 8
 # The products kernel's blocks loop over its items, whose number only the device knows.
@@ -73,14 +74,14 @@ class Chunking:
 
     @property
     def buffers(self) -> tuple[Type, ...]:
-        """dscores, the plan, the queries' statistics, and the sums of dk and of dv between chunks."""
+        """dscores, the plan, the queries' offsets, and the sums of dk and of dv between chunks."""
         sizes, tiles = self.sizes, len(self.widths)
         carried_keys = self.widths[0] * TILE if self.capacity < sum(self.widths) else 1
         carry = Type("f32", (carried_keys, self.key_heads * sizes.head_dim))
         return (
             Type("bf16", (self.capacity * self.key_heads * sizes.group * TILE * TILE,)),
             Type("i32", (2, tiles + 1)),
-            Type("f32", (sizes.query_heads, 2 * tiles * TILE)),
+            Type("bf16", (sizes.query_heads, tiles * TILE * OFFSET_TERMS)),
             carry,
             carry,
         )
@@ -94,7 +95,7 @@ class Heads:
     k: Tensor
     v: Tensor
     dout: Tensor
-    statistics: Tensor
+    offsets: Tensor
     dq: Tensor
     dk: Tensor
     dv: Tensor
@@ -137,9 +138,7 @@ class ChunkedAttentionGrad(Implementation[AttentionGrad]):
 
     @property
     def config(self) -> dict[str, int | float]:
-        return {
-            "head_dim": self.sizes.head_dim,
-            "scale": self.sizes.scale,
+        return self.sizes.head_config | {
             "group": self.sizes.group,
             "key_heads": self.chunking.key_heads,
             "span": self.span,
@@ -168,17 +167,15 @@ class ChunkedAttentionGrad(Implementation[AttentionGrad]):
     def _preparations(self, inputs: Tensors, workspace: Tensors) -> list[KernelCall]:
         sizes, chunking = self.sizes, self.chunking
         documents, out, logsumexp, dout = inputs[3:]
-        plan, statistics = workspace[1:3]
+        plan, offsets = workspace[1:3]
         header, tokens = "common/attention_prepare.cuh", sizes.tokens
         planner = Kernel(header, "attention::plan_chunks", {"span": self.span}, threads=32)
-        summer = Kernel(header, "attention::query_statistics", {"head_dim": sizes.head_dim}, threads=4 * HALF)
+        summer = Kernel(header, "attention::query_offsets", sizes.head_config, threads=4 * HALF)
         limits = {"tokens": tokens, "capacity": chunking.capacity, "chunks": chunking.chunks}
         grid = 2 * len(chunking.widths), sizes.query_heads
         return [
             planner.launch(1, documents=documents, plan=plan, **limits),
-            summer.launch(
-                grid, out=out, dout=dout, logsumexp=logsumexp, statistics=statistics, tokens=tokens
-            ),
+            summer.launch(grid, out=out, dout=dout, logsumexp=logsumexp, offsets=offsets, tokens=tokens),
         ]
 
     def _heads(self, first: int, stop: int, inputs: Tensors, outputs: Tensors, workspace: Tensors) -> Heads:
@@ -188,6 +185,6 @@ class ChunkedAttentionGrad(Implementation[AttentionGrad]):
             for tensor in (inputs[0], inputs[6], outputs[0])
         )
         k, v, dk, dv = (x.columns(first * head_dim, stop * head_dim) for x in (*inputs[1:3], *outputs[1:]))
-        statistics, dk_carry, dv_carry = workspace[2:]
-        statistics = statistics.rows(first * group, stop * group)
-        return Heads(q, k, v, dout, statistics, dq, dk, dv, dk_carry, dv_carry)
+        offsets, dk_carry, dv_carry = workspace[2:]
+        offsets = offsets.rows(first * group, stop * group)
+        return Heads(q, k, v, dout, offsets, dq, dk, dv, dk_carry, dv_carry)

@@ -8,6 +8,7 @@ from trainer_compiler.ir import Type
 from trainer_compiler.ops.attention import Attention, AttentionGrad, Sizes
 from trainer_compiler.ops.attention_chunks import (
     HALF,
+    OFFSET_TERMS,
     SCORE_TILE_BYTES,
     TILE,
     Arguments,
@@ -23,51 +24,49 @@ from trainer_compiler.ops.implementation import (
     Tensors,
     ceil_div,
     implements,
+    round_up,
 )
 from trainer_runtime.tensor import ITEM_BYTES
 
 LARGEST_HEAD = 256  # 16 rows of its sums take half of a warp's registers
+FORWARD_WARPS = 4
+STEP_KEYS = 64
 BACKWARD_THREADS = 256
 PRODUCT_STAGES = 3
+TILE_ALIGNMENT = 1024
 
 
 def _obstacle(q: Type, head_dim: int, shared_bytes: int, target: Target) -> str | None:
     if q.dtype != "bf16":
-        return "it takes bf16"
+        return "takes bf16"
     if head_dim % 16 or head_dim > LARGEST_HEAD:
-        return f"its head sizes are multiples of 16, up to {LARGEST_HEAD}"
+        return f"takes head sizes that are multiples of 16, up to {LARGEST_HEAD}"
     if shared_bytes > target.shared_bytes:
-        return f"it needs {shared_bytes} bytes of shared memory at head size {head_dim}"
+        return f"needs {shared_bytes} bytes of shared memory at head size {head_dim}"
     return None
 
 
 @implements(Attention)
 class PortableAttention(Implementation[Attention]):
     tier = "portable"
-    warps, step_keys = 4, 64
 
     @property
     def tile_queries(self) -> int:
         """Two blocks of 16 rows to a warp, where registers allow, halve its reads of keys and values."""
-        return self.warps * (32 if self.operator.head_dim <= 128 else 16)
+        return FORWARD_WARPS * (32 if self.operator.head_dim <= 128 else 16)
 
     @property
     def shared_bytes(self) -> int:
-        return (self.tile_queries + 2 * self.step_keys) * self.operator.head_dim * ITEM_BYTES["bf16"]
+        return (self.tile_queries + 2 * STEP_KEYS) * self.operator.head_dim * ITEM_BYTES["bf16"]
 
     def obstacle(self) -> str | None:
         return _obstacle(self.inputs[0], self.operator.head_dim, self.shared_bytes, self.target)
 
     def calls(self, inputs: Tensors, outputs: Tensors, workspace: Tensors) -> Sequence[Call]:
         sizes = Sizes.of(self.inputs, self.operator.head_dim)
-        config = {
-            "head_dim": sizes.head_dim,
-            "scale": sizes.scale,
-            "tile_queries": self.tile_queries,
-            "step_keys": self.step_keys,
-        }
+        config = sizes.head_config | {"tile_queries": self.tile_queries, "step_keys": STEP_KEYS}
         header = "portable/attention_forward.cuh"
-        kernel = Kernel(header, "attention::portable::forward", config, 32 * self.warps, self.shared_bytes)
+        kernel = Kernel(header, "attention::portable::forward", config, 32 * FORWARD_WARPS, self.shared_bytes)
         grid = sizes.group, ceil_div(sizes.tokens, self.tile_queries), sizes.key_heads
         tensors = dict(
             zip(("q", "k", "v", "documents", "out", "logsumexp"), (*inputs, *outputs), strict=True)
@@ -84,8 +83,8 @@ class PortableAttentionGrad(ChunkedAttentionGrad):
         return HALF if self._scores_bytes(HALF) <= self.target.shared_bytes else HALF // 2
 
     def _scores_bytes(self, queries: int) -> int:
-        tiles = 2 * (TILE + queries) * self.sizes.head_dim * ITEM_BYTES["bf16"]
-        return tiles + 2 * queries * ITEM_BYTES["f32"]
+        kept, streamed = TILE * self.sizes.head_dim, queries * (self.sizes.head_dim + OFFSET_TERMS)
+        return 2 * sum(round_up(size * ITEM_BYTES["bf16"], TILE_ALIGNMENT) for size in (kept, streamed))
 
     def obstacle(self) -> str | None:
         shared_bytes = self._scores_bytes(self.part_queries)
@@ -100,7 +99,7 @@ class PortableAttentionGrad(ChunkedAttentionGrad):
             self._scores_bytes(self.part_queries),
             min_blocks=2 if self.sizes.head_dim <= 64 else 1,
         )
-        tensors = heads.select("q", "k", "v", "dout", "statistics", "dv", "dv_carry")
+        tensors = heads.select("q", "k", "v", "dout", "offsets", "dv", "dv_carry")
         return kernel.launch(grid, **tensors, **chunk)
 
     def products(self, grid: int, heads: Heads, chunk: Arguments) -> KernelCall:

@@ -8,6 +8,7 @@ from trainer_compiler.ir import Type
 from trainer_compiler.ops.attention import Attention, AttentionGrad, Sizes
 from trainer_compiler.ops.attention_chunks import (
     HALF,
+    OFFSET_TERMS,
     SCORE_TILE_BYTES,
     TILE,
     Arguments,
@@ -30,10 +31,8 @@ from trainer_runtime.tensor import ITEM_BYTES
 # By head size, the most keys that registers and shared memory allow a forward step.
 STEP_KEYS = {64: 128, 128: 128, 256: 80}
 FORWARD_STAGES = 2
-MOST_STAGES = 6
-# Barriers and the queries' statistics, rounded up to the tiles' alignment.
-BOOKKEEPING_BYTES = 1024
-STATISTICS_BYTES = 2 * HALF * ITEM_BYTES["f32"]
+MOST_STAGES = 8
+BOOKKEEPING_BYTES = 1024  # barriers and constants, padded to the tiles' alignment
 
 
 def _obstacle(q: Type, head_dim: int, target: Target) -> str | None:
@@ -60,7 +59,7 @@ def _kernel(header: str, function: str, config: Mapping[str, int | float], clust
         f"attention::hopper::{function}",
         {**config, "cluster": cluster},
         threads=3 * WARPGROUP_SIZE,
-        shared_bytes=ceil_div(data, 1024) * 1024 + BOOKKEEPING_BYTES,
+        shared_bytes=data + BOOKKEEPING_BYTES,
         cluster=cluster,
     )
 
@@ -68,24 +67,14 @@ def _kernel(header: str, function: str, config: Mapping[str, int | float], clust
 @implements(Attention)
 class HopperAttention(Implementation[Attention]):
     tier = "sm90"
-    turns, pair, keys, overlap = True, True, 0, True
 
     def obstacle(self) -> str | None:
         return _obstacle(self.inputs[0], self.operator.head_dim, self.target)
 
     def calls(self, inputs: Tensors, outputs: Tensors, workspace: Tensors) -> Sequence[Call]:
         sizes = Sizes.of(self.inputs, self.operator.head_dim)
-        head_dim, step_keys = sizes.head_dim, self.keys or STEP_KEYS[sizes.head_dim]
-        cluster = _cluster(sizes) if self.pair else 1
-        config = {
-            "head_dim": head_dim,
-            "scale": sizes.scale,
-            "tile_queries": TILE,
-            "step_keys": step_keys,
-            "stages": FORWARD_STAGES,
-            "takes_turns": self.turns,
-            "overlap": self.overlap,
-        }
+        head_dim, step_keys, cluster = sizes.head_dim, STEP_KEYS[sizes.head_dim], _cluster(sizes)
+        config = sizes.head_config | {"tile_queries": TILE, "step_keys": step_keys, "stages": FORWARD_STAGES}
         data = _tile_bytes(TILE + 2 * FORWARD_STAGES * step_keys, sizes)
         (q, k, v, documents), (out, logsumexp) = inputs, outputs
         call = _kernel("attention_forward", "forward", config, cluster, data).launch(
@@ -104,11 +93,10 @@ class HopperAttention(Implementation[Attention]):
 @implements(AttentionGrad)
 class HopperAttentionGrad(ChunkedAttentionGrad):
     tier = "sm90"
-    turns, early, pair1, pair2 = True, True, True, True
 
     @property
     def span(self) -> int:
-        return _cluster(self.sizes) if self.pair1 or self.pair2 else 1
+        return _cluster(self.sizes)
 
     @property
     def scores_sum_dk(self) -> bool:
@@ -121,22 +109,25 @@ class HopperAttentionGrad(ChunkedAttentionGrad):
         return min(MOST_STAGES, (self.target.shared_bytes - BOOKKEEPING_BYTES - fixed_bytes) // stage_bytes)
 
     def scores(self, grid: int, heads: Heads, chunk: Arguments) -> KernelCall:
-        head_dim, cluster = self.sizes.head_dim, self.span if self.pair1 else 1
-        kept, stage = _tile_bytes(2 * TILE, self.sizes), _tile_bytes(HALF, self.sizes) + STATISTICS_BYTES
-        stages = self._stages(stage, kept)
-        config = self.config | {"stages": stages, "takes_turns": self.turns, "early_dv": self.early}
-        return _kernel("attention_scores", "scores_backward", config, cluster, kept + stages * stage).launch(
+        head_dim, cluster = self.sizes.head_dim, self.span
+        kept, stage = _tile_bytes(2 * TILE, self.sizes), _tile_bytes(HALF, self.sizes)
+        offsets = HALF * OFFSET_TERMS * ITEM_BYTES["bf16"]  # for every other stage
+        stages = self._stages(stage + offsets // 2, kept + offsets // 2)
+        data = kept + stages * stage + ceil_div(stages, 2) * offsets
+        return _kernel(
+            "attention_scores", "scores_backward", self.config | {"stages": stages}, cluster, data
+        ).launch(
             grid,
             q=tile_map(heads.q, HALF // cluster, head_dim),
             k=tile_map(heads.k, TILE, head_dim),
             v=tile_map(heads.v, TILE, head_dim),
             dout=tile_map(heads.dout, HALF // cluster, head_dim),
-            **heads.select("statistics", "dk", "dv", "dk_carry", "dv_carry"),
+            **heads.select("offsets", "dk", "dv", "dk_carry", "dv_carry"),
             **chunk,
         )
 
     def products(self, grid: int, heads: Heads, chunk: Arguments) -> KernelCall:
-        head_dim, cluster = self.sizes.head_dim, self.span if self.pair2 else 1
+        head_dim, cluster = self.sizes.head_dim, self.span
         stage = _tile_bytes(HALF, self.sizes) + 2 * SCORE_TILE_BYTES
         stages = self._stages(stage)
         config = self.config | {"stages": stages}

@@ -38,39 +38,44 @@ struct ScoreTile {
 // One head's, between a tile and a block: [half of the keys][half of the queries].
 using ScoreBlock = ScoreTile[2][2];
 
-// Of one head's half tile. Zero past the last token.
-struct alignas(kVectorBytes) QueryStatistics {
-  float exponent[kHalf];  // the logsumexp, to base two
-  float mean[kHalf];      // of the weights' gradients under the softmax, which is out . dout
+// Each query has two offsets: -logsumexp / scale for its scores, and for its weights' gradients minus
+// their mean under the softmax, which is out . dout. A query is a column of those products, so that a lane
+// would have to fetch 16 of each; the tensor cores add them instead, as one more step of the product.
+// For that an offset is split into bf16 terms, whose sum has all of its fp32 bits.
+enum Offset { kOfScores, kOfDweights };
+constexpr int kOffsetTerms = 4;
 
-  static TC_DEVICE const QueryStatistics& of(Matrix<const float> all, int head, int query) {
-    return reinterpret_cast<const QueryStatistics*>(all.row(head))[query / kHalf];
-  }
+// Of one head's half tile: eight 8 x 8 matrices [query, term]. Zero past the last token.
+struct alignas(ScoreTile::matrix_bytes) QueryOffsets {
+  bf16 terms[kHalf][2][kOffsetTerms];
 };
 
-// Turns masked scores [key, query] into softmax weights.
-template <int Queries>
-TC_DEVICE void to_weights(Accumulator<16, Queries>& scores, const float* exponents, float scale) {
-  scores.for_each_pair([&](float& first, float& second, int, int column) {
-    const float2 exponent = *reinterpret_cast<const float2*>(exponents + column);
-    first = fast_exp2(fmaf(first, scale * kLog2E, -exponent.x));
-    second = fast_exp2(fmaf(second, scale * kLog2E, -exponent.y));
-  });
+template <class T>
+TC_DEVICE T* offsets_of(Matrix<T> all, int head, int query) {
+  return all.row(head) + query * 2 * kOffsetTerms;
 }
 
-// The softmax's gradient rule. The scores' scale is left for the final sums to apply.
+// This lane's pair of the 8 x 8 left operand that sums an offset's terms.
+TC_DEVICE uint32_t selector(Offset offset) {
+  const float weight = lane_index() % 4 * 2 / kOffsetTerms == offset ? 1.0f : 0.0f;
+  return pack(weight, weight);
+}
+
+// Turns offset and masked scores [key, query] into softmax weights.
+template <int Queries>
+TC_DEVICE void to_weights(Accumulator<16, Queries>& scores, float scale) {
+  scores.for_each([&](float& score, int, int) { score = fast_exp2(score * (scale * kLog2E)); });
+}
+
+// The softmax's gradient rule, for offset `dweights`. The scores' scale is left for the final sums to apply.
 template <int Queries>
 TC_DEVICE Operand<16, Queries> score_gradients(const Accumulator<16, Queries>& weights,
-                                               const Accumulator<16, Queries>& dweights, const float* means) {
+                                               const Accumulator<16, Queries>& dweights) {
   Accumulator<16, Queries> dscores;
 #pragma unroll
   for (int block = 0; block < Queries / 8; ++block) {
-    const float2 mean = *reinterpret_cast<const float2*>(means + dscores.column(block));
 #pragma unroll
-    for (int i = 0; i < 4; ++i) {
-      const float excess = dweights.at[0][block][i] - (i % 2 ? mean.y : mean.x);
-      dscores.at[0][block][i] = weights.at[0][block][i] * excess;
-    }
+    for (int i = 0; i < 4; ++i) dscores.at[0][block][i] = weights.at[0][block][i] * dweights.at[0][block][i];
   }
   return to_operand(dscores);
 }
@@ -89,7 +94,7 @@ struct Plan {
 // for every head of the group and both halves, so where chunks end never changes the order of a sum.
 template <class Config>
 struct KeyWork {
-  int key_head, block, last_tile, steps;
+  int key_head, block, last_tile, tiles;
   bool resumes;   // an earlier chunk has begun this block's sums
   bool finishes;  // no later chunk adds to them
 
@@ -97,6 +102,8 @@ struct KeyWork {
     int head, tile, half;
     TC_DEVICE int first_query() const { return tile * kTile + half * kHalf; }
   };
+
+  TC_DEVICE int steps() const { return tiles * Config::group * 2; }
 
   TC_DEVICE Step step(uint32_t index) const {
     const int member = index / 2 % Config::group, tiles_back = index / 2 / Config::group;
@@ -122,12 +129,14 @@ struct KeyWork {
 // The keys that one head's tile of queries sees, half a block to a step. They all lie in its chunk.
 template <class Config>
 struct QueryWork {
-  int head, tile, first_block, steps;
+  int head, tile, first_block;
 
+  TC_DEVICE int steps() const { return (tile + 1 - first_block) * 2; }
   TC_DEVICE int first_key(int step) const { return first_block * kTile + step * kHalf; }
 
   template <int Rows, int Columns>
-  TC_DEVICE void end(Accumulator<Rows, Columns>& sum, Matrix<bf16> dq, int row, int column, int tokens) const {
+  TC_DEVICE void end(Accumulator<Rows, Columns>& sum, Matrix<bf16> dq, int row, int column,
+                     int tokens) const {
     const int query = tile * kTile + row;
     store_rows(dq.at(query, head * Config::head_dim + column), sum, tokens - query, Config::scale);
   }
@@ -159,18 +168,18 @@ struct Chunk {
     const int run = first_block + item / (span * Config::key_heads) * span;
     const int last_key = min((run + span) * kTile, tokens) - 1;
     const int reach = ceil_div(documents.row(1)[last_key], kTile);
-    const int stop = min(reach, stop_tile), tiles = stop - max(run, first_tile);
+    const int stop = min(reach, stop_tile);
     return {.key_head = static_cast<int>(item / span % Config::key_heads),
             .block = run + static_cast<int>(item % span),
             .last_tile = stop - 1,
-            .steps = tiles * Config::group * 2,
+            .tiles = stop - max(run, first_tile),
             .resumes = reach > stop_tile,
             .finishes = run >= first_tile};
   }
 
   TC_DEVICE QueryWork<Config> query_work(uint32_t item) const {
     const int tile = stop_tile - 1 - item / query_heads, first = documents.row(0)[tile * kTile] / kTile;
-    return {static_cast<int>(item % query_heads), tile, first, (tile + 1 - first) * 2};
+    return {static_cast<int>(item % query_heads), tile, first};
   }
 
   // This block's share of the second kernel's work. The short items for dk fill in behind those for dq.

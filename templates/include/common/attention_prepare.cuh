@@ -33,12 +33,12 @@ TC_DEVICE void plan_chunks(Matrix<const int32_t> documents, Matrix<int32_t> tabl
   for (int spare = chunk + 1 + lane_index(); spare <= chunks; spare += kWarpSize) plan.bound(spare) = 0;
 }
 
-// The grid is (half tile, query head).
+// Writes each query's two offsets. The grid is (half tile, query head).
 template <class Config>
-TC_DEVICE void query_statistics(Matrix<const bf16> out, Matrix<const bf16> dout,
-                                Matrix<const float> logsumexp, Matrix<float> statistics, int tokens) {
+TC_DEVICE void query_offsets(Matrix<const bf16> out, Matrix<const bf16> dout, Matrix<const float> logsumexp,
+                             Matrix<bf16> offsets, int tokens) {
   constexpr int lanes = Config::threads / kHalf;  // to a query
-  const int row = threadIdx.x / lanes, query = blockIdx.x * kHalf + row, head = blockIdx.y;
+  const int query = blockIdx.x * kHalf + threadIdx.x / lanes, head = blockIdx.y;
   float mean = 0.0f;
 #pragma unroll
   for (int first = 0; first < Config::head_dim; first += lanes * kVectorSize) {
@@ -51,11 +51,17 @@ TC_DEVICE void query_statistics(Matrix<const bf16> out, Matrix<const bf16> dout,
     for (int i = 0; i < kVectorSize; ++i) mean = fmaf(values[i], gradients[i], mean);
   }
   mean = warp_sum<lanes>(mean);
-  if (threadIdx.x % lanes == 0) {
-    QueryStatistics& result = reinterpret_cast<QueryStatistics*>(statistics.row(head))[blockIdx.x];
-    result.exponent[row] = query < tokens ? logsumexp.row(head)[query] * kLog2E : 0.0f;
-    result.mean[row] = mean;
+  if (threadIdx.x % lanes != 0) return;
+
+  float rests[2], terms[2 * kOffsetTerms];
+  rests[kOfScores] = query < tokens ? -logsumexp.row(head)[query] / Config::scale : 0.0f;
+  rests[kOfDweights] = -mean;
+#pragma unroll
+  for (int i = 0; i < 2 * kOffsetTerms; ++i) {
+    terms[i] = round_to_bf16(rests[i / kOffsetTerms]);
+    rests[i / kOffsetTerms] -= terms[i];
   }
+  store(offsets_of(offsets, head, query), terms);
 }
 
 }  // namespace tc::attention

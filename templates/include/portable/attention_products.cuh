@@ -65,7 +65,7 @@ TC_DEVICE void products_backward(Matrix<const bf16> q, Matrix<const bf16> k, Mat
   typename Product::Sum sum;
   const auto for_dq = [&](const QueryWork<Config>& work) {
     sum.fill(0.0f);
-    Product::template add<false>(sum, work.steps, [&](auto& stage, int step) {
+    Product::template add<false>(sum, work.steps(), [&](auto& stage, int step) {
       const int key = work.first_key(step);
       const ScoreBlock& block = chunk.dscores(work.head, work.tile, key / kTile);
       for (int half = 0; half < 2; ++half) stage.load_dscores(half, block[step % 2][half]);
@@ -75,7 +75,7 @@ TC_DEVICE void products_backward(Matrix<const bf16> q, Matrix<const bf16> k, Mat
   };
   const auto for_dk = [&](const KeyWork<Config>& work) {
     work.begin(sum, dk_carry, Product::row(), Product::column());
-    Product::template add<true>(sum, work.steps, [&](auto& stage, int index) {
+    Product::template add<true>(sum, work.steps(), [&](auto& stage, int index) {
       const auto step = work.step(index);
       const ScoreBlock& block = chunk.dscores(step.head, step.tile, work.block);
       for (int half = 0; half < 2; ++half) stage.load_dscores(half, block[half][step.half]);

@@ -78,7 +78,7 @@ struct Forward {
       softmax.weigh(scores, Config::scale);
     };
 
-    const Turns<Config::takes_turns> turns(warpgroup);
+    const Turns turns(warpgroup);
     sum.fill(0.0f);
     q_landed.wait(0);
     start_scores();
@@ -92,11 +92,10 @@ struct Forward {
       turns.pass();
       await_products<1>(scores);
       weigh(step);
-      if constexpr (Config::overlap) {
-        pin(scores);
-        if (step + 1 < tile.steps) keys.wait();
-      }
-      await_products<0>(sum, scores);
+      // ptxas would hoist the wait for the sum above the softmax, but not across this wait's loop.
+      pin(scores);
+      if (step + 1 < tile.steps) keys.wait();
+      await_products<0>(sum);
       values.release();
       softmax.rescale(sum);
       weights = to_operand(scores);

@@ -11,7 +11,8 @@ namespace tc::attention {
 template <bool Transposed>
 TC_DEVICE uint64_t descriptor(TileView<ScoreTile, Transposed> view) {
   constexpr int across = ScoreTile::matrix_bytes, down = kHalf / 8 * across;
-  const uint64_t whole = sm90::descriptor(&view.tile, Transposed ? down : across, Transposed ? across : down, 0);
+  constexpr int along_sum = Transposed ? down : across, along_rows = Transposed ? across : down;
+  const uint64_t whole = sm90::descriptor(&view.tile, along_sum, along_rows, 0);
   return sm90::advanced(whole, view.row / 8 * down + view.column / 8 * across);
 }
 
@@ -47,13 +48,13 @@ struct Products {
     Cursor<stages> at;
     const auto for_dq = [&](const QueryWork<Config>& work) {
       const ScoreBlock* blocks = &chunk.dscores(work.head, work.tile, work.first_block);
-      for (int step = 0; step < work.steps; ++step) {
+      for (int step = 0; step < work.steps(); ++step) {
         const auto& halves = blocks[int64_t{step / 2} * chunk.query_heads][step % 2];
         load(at, halves[0], halves[1], k, work.first_key(step), work.head / Config::group);
       }
     };
     const auto for_dk = [&](const KeyWork<Config>& work) {
-      for (int index = 0; index < work.steps; ++index) {
+      for (int index = 0; index < work.steps(); ++index) {
         const auto step = work.step(index);
         const ScoreBlock& block = chunk.dscores(step.head, step.tile, work.block);
         load(at, block[0][step.half], block[1][step.half], q, step.first_query(), step.head);
@@ -102,12 +103,12 @@ TC_DEVICE void products_backward(const CUtensorMap& q, const CUtensorMap& k, Mat
     typename Products<Config>::Sum sum;
     const auto for_dq = [&](const QueryWork<Config>& work) {
       sum.fill(0.0f);
-      block.template add<false>(sum, at, work.steps, warpgroup);
+      block.template add<false>(sum, at, work.steps(), warpgroup);
       work.end(sum, dq, row, 0, tokens);
     };
     const auto for_dk = [&](const KeyWork<Config>& work) {
       work.begin(sum, dk_carry, row, 0);
-      block.template add<true>(sum, at, work.steps, warpgroup);
+      block.template add<true>(sum, at, work.steps(), warpgroup);
       work.end(sum, dk_carry, dk, row, 0, tokens, Config::scale);
     };
     chunk.for_own_items(for_dq, for_dk);

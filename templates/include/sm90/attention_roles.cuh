@@ -63,7 +63,6 @@ TC_DEVICE void load_for_cluster(Tile& tile, const CUtensorMap& map, int row, int
 
 // The two warpgroups start their products alternately, so that one's exponentials always have the other's
 // products to hide behind. Both must take equally many turns.
-template <bool Enabled>
 struct Turns {
   static constexpr int kFirstBarrier = 1;
   int warpgroup;
@@ -76,8 +75,8 @@ struct Turns {
     if (warpgroup == 0) take();
   }
 
-  TC_DEVICE void take() const { if (Enabled) ptx::barrier_sync(kFirstBarrier + warpgroup, kConsumerThreads); }
-  TC_DEVICE void pass() const { if (Enabled) ptx::barrier_arrive(kFirstBarrier + 1 - warpgroup, kConsumerThreads); }
+  TC_DEVICE void take() const { ptx::barrier_sync(kFirstBarrier + warpgroup, kConsumerThreads); }
+  TC_DEVICE void pass() const { ptx::barrier_arrive(kFirstBarrier + 1 - warpgroup, kConsumerThreads); }
 };
 
 }  // namespace tc::attention::hopper

@@ -8,19 +8,55 @@
 
 namespace tc::attention::hopper {
 
+// The left operands that add one of a query's offsets to its column of a product. Each is one 8 x 8 matrix
+// that stands for all 64 rows, and the matrix of zeros fills the depth up to 16.
+struct OffsetSelectors {
+  uint32_t matrices[2][kWarpSize], zeros[kWarpSize];
+
+  TC_DEVICE void init() {
+    if (warp_index() > 0) return;
+    for (int offset = 0; offset < 2; ++offset) matrices[offset][lane_index()] = selector(Offset(offset));
+    zeros[lane_index()] = 0;
+    ptx::fence_async_proxy();
+  }
+
+  TC_DEVICE void add_async(Accumulator<16, kHalf>& product, const QueryOffsets& offsets, Offset offset) {
+    constexpr int matrix_bytes = sizeof(zeros);
+    const uint64_t left = sm90::descriptor(matrices[offset], (2 - offset) * matrix_bytes, 0, 0);
+    const uint64_t right = sm90::descriptor(&offsets, 0, matrix_bytes, 0);
+    ptx::Wgmma<kHalf>::issue<false, false>(&product.at[0][0][0], left, right, true);
+  }
+};
+
 template <class Config>
 struct Scores {
   static constexpr int head_dim = Config::head_dim, stages = Config::stages;
+  static constexpr int offset_stages = ceil_div(stages, 2);
   static_assert(Config::span % Config::cluster == 0);
+  static_assert(stages % 2 == 1 || Config::scores_sum_dk, "a stage released early must not free the offsets");
   using Sum = Accumulator<16, head_dim>;
+  using Tile = SharedTile<kHalf, head_dim>;
 
   // Shared memory. q and dout alternate in one ring: at head size 256 there is room for three tiles only,
   // and each q, done with early in its step, makes way for the next dout.
   SharedTile<kTile, head_dim> k, v;
-  SharedTile<kHalf, head_dim> streamed[stages];
-  QueryStatistics statistics[stages];  // beside dout
+  Tile streamed[stages];
+  QueryOffsets offsets[offset_stages];  // land with q, and are free once dout is
+  OffsetSelectors selectors;
   ClusterRing<stages, Config::cluster> ring;
   Barrier keys_landed;
+
+  // Where a step's operands lie.
+  struct Place {
+    Cursor<stages> q, dout{.stage = 1};
+    Cursor<offset_stages> offsets;
+
+    TC_DEVICE void advance() {
+      q = dout, q.advance();
+      dout = q, dout.advance();
+      offsets.advance();
+    }
+  };
 
   TC_DEVICE void load_keys(const KeyWork<Config>& work, const CUtensorMap& k_map, const CUtensorMap& v_map) {
     keys_landed.arrive_expecting(k.bytes + v.bytes);
@@ -29,80 +65,84 @@ struct Scores {
   }
 
   TC_DEVICE void stream_queries(const KeyWork<Config>& work, const CUtensorMap& q, const CUtensorMap& dout,
-                                Matrix<const float> all_statistics) {
-    constexpr int tile_bytes = sizeof(streamed[0]);
-    Cursor<stages> at;
-    for (int index = 0; index < work.steps; ++index) {
+                                Matrix<const bf16> all_offsets) {
+    Place at;
+    for (int index = 0; index < work.steps(); ++index, at.advance()) {
       const auto step = work.step(index);
       const int query = step.first_query(), column = step.head * head_dim;
-      load_for_cluster<Config::cluster>(streamed[at.stage], q, query, column, ring.acquire(at, tile_bytes));
-      at.advance();
-      Barrier& landed = ring.acquire(at, tile_bytes + sizeof(QueryStatistics));
-      load_for_cluster<Config::cluster>(streamed[at.stage], dout, query, column, landed);
-      ptx::bulk_load(&statistics[at.stage], &QueryStatistics::of(all_statistics, step.head, query),
-                     sizeof(QueryStatistics), &landed.word);
-      at.advance();
+      Barrier& q_landed = ring.acquire(at.q, Tile::bytes + sizeof(QueryOffsets));
+      load_for_cluster<Config::cluster>(streamed[at.q.stage], q, query, column, q_landed);
+      ptx::bulk_load(&offsets[at.offsets.stage], offsets_of(all_offsets, step.head, query),
+                     sizeof(QueryOffsets), &q_landed.word);
+      Barrier& dout_landed = ring.acquire(at.dout, Tile::bytes);
+      load_for_cluster<Config::cluster>(streamed[at.dout.stage], dout, query, column, dout_landed);
     }
-    ring.drain(at);
+    ring.drain(at.q);
   }
 
+  // A warpgroup's 64 keys against 64 queries. Each stretch of arithmetic runs beside a product.
+  TC_DEVICE void step(Place at, const Turns& turns, const Windows<16>& windows, int first_query,
+                      ScoreTile& destination, Sum& dk_sum, Sum& dv_sum) {
+    Tile &q = streamed[at.q.stage], &dout = streamed[at.dout.stage];
+    const auto start = [&](Accumulator<16, kHalf>& product, auto& keys, Tile& queries, Offset offset) {
+      begin_products();
+      multiply_async<head_dim>(product, keys.at(turns.warpgroup * kHalf, 0), queries.transposed(), false);
+      selectors.add_async(product, offsets[at.offsets.stage], offset);
+      commit_products();
+    };
+    const auto start_sum = [](Sum& sum, Operand<16, kHalf>& left, Tile& right) {
+      begin_products(sum, left);
+      multiply_async(sum, left, right.view());
+      commit_products();
+    };
+
+    Accumulator<16, kHalf> weights, dweights;
+    ring.wait(at.q);
+    turns.take();
+    start(weights, k, q, kOfScores);
+    ring.wait(at.dout);
+    start(dweights, v, dout, kOfDweights);
+    turns.pass();
+
+    await_products<1>(weights);
+    if constexpr (!Config::scores_sum_dk) ring.release(at.q);
+    windows.mask(weights, first_query);
+    to_weights(weights, Config::scale);
+    Operand<16, kHalf> rounded_weights = to_operand(weights);
+    start_sum(dv_sum, rounded_weights, dout);
+
+    await_products<1>(dweights);
+    Operand<16, kHalf> dscores = score_gradients(weights, dweights);
+    if constexpr (Config::scores_sum_dk) start_sum(dk_sum, dscores, q);
+    destination.store(warp_index() % 4 * 16, 0, dscores);
+
+    await_products<0>(dv_sum);
+    if constexpr (Config::scores_sum_dk) pin(dk_sum), ring.release(at.q);
+    ring.release(at.dout);
+  }
+
+  // In the order of `work.step`, but looking each tile's place in the workspace up only once.
   TC_DEVICE void consume(const Chunk<Config>& chunk, const KeyWork<Config>& work, int warpgroup, Sum& dk_sum,
                          Sum& dv_sum) {
-    const int first_key = work.block * kTile + warp_index() * 16, top = warpgroup * kWarpgroupRows;
+    const int first_key = work.block * kTile + warp_index() * 16;
     const auto windows = Windows<16>::of_keys(chunk.documents, first_key, chunk.tokens);
-    const Turns<Config::takes_turns> turns(warpgroup);
-    Cursor<stages> next;
+    const Turns turns(warpgroup);
+    Place at;
     keys_landed.wait(0);
-    for (int index = 0; index < work.steps; ++index) {
-      const auto step = work.step(index);
-      ScoreTile& destination = chunk.dscores(step.head, step.tile, work.block)[warpgroup][step.half];
-      const Cursor<stages> q = next;
-      next.advance();
-      const Cursor<stages> dout = next;
-      next.advance();
-
-      Accumulator<16, kHalf> weights, dweights;
-      ring.wait(q);
-      turns.take();
-      begin_products();
-      multiply_async<head_dim>(weights, k.at(top, 0), streamed[q.stage].transposed(), false);
-      commit_products();
-      ring.wait(dout);
-      begin_products();
-      multiply_async<head_dim>(dweights, v.at(top, 0), streamed[dout.stage].transposed(), false);
-      commit_products();
-      turns.pass();
-
-      await_products<1>(weights);
-      if constexpr (!Config::scores_sum_dk) ring.release(q);
-      windows.mask(weights, step.first_query());
-      to_weights(weights, statistics[dout.stage].exponent, Config::scale);
-      auto rounded_weights = to_operand(weights);
-      const auto start_dv = [&] {
-        begin_products(dv_sum, rounded_weights);
-        multiply_async(dv_sum, rounded_weights, streamed[dout.stage].view());
-        commit_products();
-      };
-      if constexpr (Config::early_dv) start_dv();
-      await_products<Config::early_dv>(dweights);
-      auto dscores = score_gradients(weights, dweights, statistics[dout.stage].mean);
-      if constexpr (!Config::early_dv) start_dv();
-      if constexpr (Config::scores_sum_dk) {
-        begin_products(dk_sum, dscores);
-        multiply_async(dk_sum, dscores, streamed[q.stage].view());
-        commit_products();
+    for (int tile = work.last_tile; tile > work.last_tile - work.tiles; --tile) {
+      ScoreBlock* of_heads = &chunk.dscores(work.key_head * Config::group, tile, work.block);
+#pragma unroll 1
+      for (uint32_t index = 0; index < 2 * Config::group; ++index, at.advance()) {
+        const int member = index / 2, half = index % 2, first_query = tile * kTile + half * kHalf;
+        step(at, turns, windows, first_query, of_heads[member][warpgroup][half], dk_sum, dv_sum);
       }
-      destination.store(warp_index() % 4 * 16, 0, dscores);
-      await_products<0>(dv_sum);
-      if constexpr (Config::scores_sum_dk) pin(dk_sum), ring.release(q);
-      ring.release(dout);
     }
   }
 };
 
 template <class Config>
 TC_DEVICE void scores_backward(const CUtensorMap& q, const CUtensorMap& k, const CUtensorMap& v,
-                               const CUtensorMap& dout, Matrix<const float> statistics, Matrix<bf16> dk,
+                               const CUtensorMap& dout, Matrix<const bf16> offsets, Matrix<bf16> dk,
                                Matrix<bf16> dv, Matrix<float> dk_carry, Matrix<float> dv_carry,
                                Matrix<const int32_t> documents, Matrix<int32_t> plan, bf16* dscores,
                                int tokens, int chunk_index) {
@@ -111,11 +151,12 @@ TC_DEVICE void scores_backward(const CUtensorMap& q, const CUtensorMap& k, const
   const Chunk<Config> chunk(documents, {plan}, dscores, tokens, chunk_index);
   if (blockIdx.x >= chunk.key_items()) return;
   if (threadIdx.x == 0) block.ring.init(), block.keys_landed.init(1);
+  block.selectors.init();
   const KeyWork<Config> work = chunk.key_work(blockIdx.x);
 
   const auto produce = [&] {
     block.load_keys(work, k, v);
-    block.stream_queries(work, q, dout, statistics);
+    block.stream_queries(work, q, dout, offsets);
   };
   const auto consume = [&](int warpgroup) {
     const int row = warp_index() * 16;
