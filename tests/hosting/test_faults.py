@@ -132,6 +132,11 @@ def test_a_supervised_process_that_fails(fault, message):
     assert_ended(start("--ranks", 2, "--processes", "--fault", fault, *timeout_for(fault)), message)
 
 
+def test_a_lone_supervised_process_refuses_without_a_traceback():
+    job = start("--processes", "--fault", "refuse", "--culprit", 0)
+    assert finish(job) == (1, "", "Error: Rank 0: The data is unreadable.\n")
+
+
 def test_ranks_do_not_outlive_a_killed_supervisor():
     supervisor = start("--ranks", 2, "--processes", "--fault", "await-stop")
     assert all(supervisor.stdout.readline() for _ in range(2))

@@ -21,6 +21,7 @@ from trainer_runtime.hosting import speaks
 from trainer_runtime.hosting.launchers import without_launcher
 from trainer_runtime.manifest import MANIFEST
 from trainer_runtime.package import Package
+from trainer_runtime.training.options import Number
 
 # What the project's own tests have run on.
 KNOWN_ARCHITECTURES = ("cpu", "sm_90a")
@@ -29,7 +30,7 @@ KNOWN_ARCHITECTURES = ("cpu", "sm_90a")
 @click.command()
 @click.option(
     "--timeout",
-    type=click.FloatRange(min=1),
+    type=Number(min=1),
     default=120,
     show_default=True,
     metavar="SECONDS",

@@ -45,6 +45,8 @@ def exit_at_once() -> NoReturn:
 
 
 def _describe(peers: Peers, error: BaseException) -> str:
+    if isinstance(error, RankFault):  # of ranks that this one hosted in turn
+        return str(error)
     if isinstance(error, UserError):
         return f"Rank {peers.index}: {error}"
     if isinstance(error, OSError):

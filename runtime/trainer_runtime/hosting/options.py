@@ -9,6 +9,8 @@ from typing import Any
 
 import click
 
+from trainer_runtime.training.options import Number
+
 DEFAULT_TIMEOUT_SECONDS = 600.0
 
 
@@ -35,7 +37,7 @@ _OPTIONS = (
     click.option("--share-gpu", is_flag=True, help="Put every rank on the first GPU, for testing."),
     click.option(
         "--timeout",
-        type=click.FloatRange(min=1),
+        type=Number(min=1),
         default=DEFAULT_TIMEOUT_SECONDS,
         show_default=True,
         metavar="SECONDS",

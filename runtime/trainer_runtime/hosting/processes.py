@@ -14,6 +14,7 @@ from multiprocessing.connection import Connection
 from multiprocessing.process import BaseProcess
 
 from trainer_runtime.collectives.peers import Message
+from trainer_runtime.errors import UserError
 from trainer_runtime.hosting.coordinator import TICK_SECONDS, Coordinator
 from trainer_runtime.hosting.faults import GRACE_SECONDS, Body, RankFault, Result, exit_at_once
 from trainer_runtime.hosting.link import Link
@@ -71,7 +72,7 @@ def _serve(body: bytes, index: int, size: int, pipe: Connection, timeout: float,
     with catching_stop_signals(graceful) as stop:
         signal.signal(signal.SIGINT, signal.SIG_IGN)  # the supervisor gets the same Ctrl-C, and decides
         signal.pthread_sigmask(signal.SIG_UNBLOCK, STOP_SIGNALS)
-        with suppress(RankFault):  # the supervisor prints it, once
+        with suppress(UserError, OSError, MemoryError):  # the supervisor prints it, once
             member = Member(index, size, link, "The supervisor", timeout, HEAD_START_SECONDS)
             result = member.run(pickle.loads(body), stop)
             link.send(Message("result", parts=(pickle.dumps(result),)))
