@@ -52,12 +52,14 @@ def path_of(target):
 
 def test_a_kill_before_any_call_that_changes_the_disk(job, unbroken, tmp_path, monkeypatch):
     """A kill leaves the folder as it is at that moment, so each moment is copied and resumed."""
-    moments, one_at_a_time = [], threading.RLock()
+    moments, listings, one_at_a_time = [], [{}], threading.RLock()
 
     def copying_first(call):
         def changed(*arguments, **keywords):
             with one_at_a_time:
-                if job["output_dir"].exists():
+                sizes = {path: path.stat().st_size for path in job["output_dir"].rglob("*")}
+                if sizes not in listings:
+                    listings.append(sizes)
                     moments.append(shutil.copytree(job["output_dir"], tmp_path / f"killed-{len(moments)}"))
                 return call(*arguments, **keywords)
 

@@ -37,7 +37,7 @@ def three_epochs(tmp_path_factory):
     return built, job
 
 
-@pytest.mark.parametrize("stops", [[2], [15], [20], [30], [3, 3, 10, 29]], ids=str)
+@pytest.mark.parametrize("stops", [[2], [15], [20], [3, 3, 10, 29, 30]], ids=str)
 def test_a_stopped_run_goes_on_to_the_bits_of_an_unbroken_one(three_epochs, stops, tmp_path, monkeypatch):
     built, unbroken = three_epochs
     job = unbroken | {"output_dir": tmp_path, "resume": True}

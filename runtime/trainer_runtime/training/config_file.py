@@ -165,6 +165,7 @@ def _read_yaml(text: str) -> list[tuple[str, Any]]:
             raise ValueError("it must have a `name: value` on each line")
         return [(str(plain(key)), plain(value)) for key, value in (root.value if root else [])]
     except yaml.MarkedYAMLError as error:
-        raise ValueError(f"{error.problem}, at line {error.problem_mark.line + 1}") from error
+        place = f", at line {error.problem_mark.line + 1}" if error.problem_mark else ""
+        raise ValueError(f"{error.problem}{place}") from error
     except yaml.YAMLError as error:
         raise ValueError(str(error).splitlines()[0]) from error
