@@ -1,0 +1,128 @@
+"""The PyTorch FSDP2 baseline. Each command ends with one line of JSON.
+
+\b
+    python -m benchmarks.pytorch rehearse qwen3.8-27b
+    torchrun --nproc-per-node 8 -m benchmarks.pytorch train CHECKPOINT --data FILE --eval-fraction 0.05
+"""
+
+import json
+import os
+from collections.abc import Callable
+from typing import Any
+
+import click
+import torch
+import torch.distributed as dist
+
+from benchmarks.pytorch import rehearsal
+from benchmarks.pytorch.kernels import name_kernels, open_device
+from benchmarks.pytorch.model import load_checkpoint, sharded_network
+from benchmarks.pytorch.updates import Trainer
+from benchmarks.runs import load_hybrid, summarise
+from trainer_runtime.command import run_command
+from trainer_runtime.data import DataOptions, load_corpus, with_data_options
+from trainer_runtime.errors import UserError
+from trainer_runtime.hub import model_folder
+from trainer_runtime.training.options import TrainingOptions, with_training_options
+
+# The baseline saves nothing, reports to nobody, and evaluates once, at the end.
+UNSUPPORTED = {
+    "eval_on_start",
+    "eval_steps",
+    "logging_steps",
+    "max_skipped_updates",
+    "overwrite_output_dir",
+    "report_to",
+    "resume",
+    "save_minutes",
+    "save_steps",
+    "save_total_limit",
+}
+
+
+def model_options(command: Callable[..., Any]) -> Callable[..., Any]:
+    for option in (
+        click.option("--device", type=click.Choice(["cuda", "cpu"]), default="cuda", show_default=True),
+        click.option("--layers", type=int, metavar="N", help="The first N layers only."),
+        click.option("--seq-len", type=click.IntRange(min=2), metavar="N", help="[default: the model's]"),
+        click.option("--variant", type=click.Choice(["tuned", "eager"]), default="tuned", show_default=True),
+        click.argument("model"),
+    ):
+        command = option(command)
+    return command
+
+
+def device_for(kind: str, variant: str) -> torch.device:
+    device = open_device(kind)
+    if variant == "tuned":
+        name_kernels(device)  # refuses a GPU that lacks them
+    return device
+
+
+@click.group(help=__doc__)
+def baseline() -> None:
+    pass
+
+
+@baseline.command()
+@model_options
+@click.option("--ranks", type=click.IntRange(min=1), default=8, show_default=True)
+@click.option("--steps", type=click.IntRange(min=1), default=3, show_default=True, help="After a warm-up.")
+def rehearse(
+    model: str, variant: str, seq_len: int | None, layers: int | None, device: str, ranks: int, steps: int
+) -> None:
+    """Time one rank on one device, with random weights and tokens."""
+    spec = load_hybrid(model, layers)
+    result = rehearsal.rehearse(
+        spec, variant, device_for(device, variant), seq_len=seq_len or spec.seq_len, ranks=ranks, steps=steps
+    )
+    click.echo(json.dumps(result))
+
+
+@baseline.command()
+@model_options
+@click.option("--data", multiple=True, required=True, metavar="FILE", help="May be repeated.")
+@with_training_options
+@with_data_options
+def train(
+    model: str,
+    variant: str,
+    seq_len: int | None,
+    layers: int | None,
+    device: str,
+    data: tuple[str, ...],
+    options: TrainingOptions,
+    data_options: DataOptions,
+) -> None:
+    """Fine-tune the checkpoint MODEL under torchrun, on the rows that our trainer would take."""
+    if "RANK" not in os.environ:
+        raise UserError("Start this with `torchrun --nproc-per-node N -m benchmarks.pytorch train ...`.")
+    for name in sorted(UNSUPPORTED):
+        if getattr(options, name) != getattr(TrainingOptions(), name):
+            raise UserError(f"The baseline has no --{name.replace('_', '-')}. Leave it out.")
+    if options.eval_data and options.eval_fraction:
+        raise UserError("--eval-data and --eval-fraction each choose the held-out data. Pass only one.")
+    spec, folder = load_hybrid(model, layers), model_folder(model)
+    reading = {"seq_len": seq_len or spec.seq_len, "vocab_size": spec.vocab_size, "options": data_options}
+    corpus = load_corpus(data, folder, **reading)
+    held_out = load_corpus(options.eval_data, folder, **reading) if options.eval_data else None
+    if options.eval_fraction:
+        corpus, held_out = corpus.split(options.eval_fraction)
+
+    opened = device_for(device, variant)
+    dist.init_process_group("nccl" if device == "cuda" else "gloo")
+    try:
+        network = sharded_network(spec, variant, opened)
+        load_checkpoint(network, folder)
+        trainer = Trainer(network, options, opened)
+        records = list(trainer.train(corpus.pack(shuffle=not options.no_shuffle)))
+        if held_out:
+            records.append({"eval_loss": trainer.evaluate(held_out.pack(shuffle=False))})
+        if dist.get_rank() == 0:
+            click.echo(json.dumps(summarise(records)))
+    finally:
+        dist.destroy_process_group()
+
+
+if __name__ == "__main__":
+    run_command(baseline, "python -m benchmarks.pytorch")

@@ -1,0 +1,172 @@
+"""A decoder layer made for speed: stacked projections, compiled regions and the fastest kernels."""
+
+import torch
+import torch.nn.functional as F
+from torch import Tensor, nn
+from torch.utils.checkpoint import checkpoint
+
+from benchmarks.pytorch import kernels
+from benchmarks.pytorch.attention import Attention
+from benchmarks.pytorch.kernels import compiled_on_gpus
+from benchmarks.pytorch.rows import DeviceRow
+from trainer_compiler.spec import ModelSpec
+
+
+def normalise(x: Tensor, gain: Tensor, eps: float) -> Tensor:
+    exact = x.float()
+    return (exact * (exact.pow(2).mean(-1, keepdim=True) + eps).rsqrt() * gain).type_as(x)
+
+
+def centred_norm(x: Tensor, weight: Tensor, eps: float) -> Tensor:
+    return normalise(x, weight.float() + 1, eps)
+
+
+class Stacked(nn.Module):
+    """Each parameter is one or more of a checkpoint's tensors, one below the other."""
+
+    def __init__(self) -> None:
+        super().__init__()
+        self.sources: dict[str, tuple[str, ...]] = {}
+
+    def declare(self, name: str, shape: tuple[int, ...], *sources: str) -> None:
+        self.register_parameter(name, nn.Parameter(torch.empty(shape)))
+        self.sources[name] = sources
+
+
+class TunedLayer(Stacked):
+    """Keeps its input and attention's result. The rest is recomputed, up to the down projection."""
+
+    def __init__(self, spec: ModelSpec, index: int) -> None:
+        super().__init__()
+        self.spec, self.attends = spec, spec.layer_types[index] == "full_attention"
+        hidden, inner = spec.hidden_size, spec.intermediate_size
+        self.declare("mixer_norm", (hidden,), "input_layernorm.weight")
+        if self.attends:
+            self._declare_attention()
+        else:
+            self._declare_delta_net()
+        self.declare("mlp_norm", (hidden,), "post_attention_layernorm.weight")
+        self.declare("gate_up", (2 * inner, hidden), "mlp.gate_proj.weight", "mlp.up_proj.weight")
+        self.declare("down", (hidden, inner), "mlp.down_proj.weight")
+
+    def _declare_attention(self) -> None:
+        spec = self.spec
+        hidden, width = spec.hidden_size, spec.num_attention_heads * spec.head_dim
+        rows = 2 * width + 2 * spec.num_key_value_heads * spec.head_dim
+        self.declare("qkv", (rows, hidden), *(f"self_attn.{part}_proj.weight" for part in "qkv"))
+        self.declare("q_norm", (spec.head_dim,), "self_attn.q_norm.weight")
+        self.declare("k_norm", (spec.head_dim,), "self_attn.k_norm.weight")
+        self.declare("out", (hidden, width), "self_attn.o_proj.weight")
+
+    def _declare_delta_net(self) -> None:
+        hidden, sizes = self.spec.hidden_size, self.spec.delta_net
+        heads, width = (
+            sizes.linear_num_value_heads,
+            sizes.linear_num_value_heads * sizes.linear_value_head_dim,
+        )
+        channels = 2 * sizes.linear_num_key_heads * sizes.linear_key_head_dim + width
+        self.declare("qkv", (channels, hidden), "linear_attn.in_proj_qkv.weight")
+        self.declare("gate", (width, hidden), "linear_attn.in_proj_z.weight")
+        self.declare("rates", (2 * heads, hidden), *(f"linear_attn.in_proj_{part}.weight" for part in "ba"))
+        self.declare("taps", (channels, sizes.linear_conv_kernel_dim), "linear_attn.conv1d.weight")
+        self.declare("a_log", (heads,), "linear_attn.A_log")
+        self.declare("dt_bias", (heads,), "linear_attn.dt_bias")
+        self.declare("head_norm", (sizes.linear_value_head_dim,), "linear_attn.norm.weight")
+        self.declare("out", (hidden, width), "linear_attn.out_proj.weight")
+
+    def forward(self, x: Tensor, cos: Tensor, sin: Tensor, row: DeviceRow) -> Tensor:
+        attention, eps = Attention(row), self.spec.rms_norm_eps
+
+        def layer(x: Tensor) -> Tensor:
+            x = self._attention(x, cos, sin, attention) if self.attends else self._delta_net(x, row)
+            # Recomputation ends at the last tensor saved. Uncompiled, that is before this product runs.
+            return x + _swiglu(x, self.mlp_norm, self.gate_up, eps) @ self.down.T
+
+        return checkpoint(layer, x, use_reentrant=False, preserve_rng_state=False)
+
+    def _attention(self, x: Tensor, cos: Tensor, sin: Tensor, attention: Attention) -> Tensor:
+        weights = self.mixer_norm, self.qkv, self.q_norm, self.k_norm
+        q, k, v, gate = _before_attention(x, *weights, cos, sin, self.out.shape[1], self.spec.rms_norm_eps)
+        return _after_attention(x, attention(q, k, v), gate, self.out)
+
+    def _delta_net(self, x: Tensor, row: DeviceRow) -> Tensor:
+        sizes, eps = self.spec.delta_net, self.spec.rms_norm_eps
+        weights = self.mixer_norm, self.qkv, self.gate, self.rates, self.a_log, self.dt_bias
+        qkv, gate, log_decay, beta = _before_convolution(x, *weights, eps)
+        q, k, v = _before_delta_rule(
+            kernels.convolve(qkv, self.taps, row),
+            (sizes.linear_num_key_heads, sizes.linear_key_head_dim),
+            (sizes.linear_num_value_heads, sizes.linear_value_head_dim),
+        )
+        mixed = kernels.delta_rule(q, k, v, log_decay, beta, row)
+        return _after_delta_rule(x, mixed, gate, self.head_norm, self.out, eps)
+
+
+@compiled_on_gpus
+def _swiglu(x: Tensor, norm: Tensor, gate_up: Tensor, eps: float) -> Tensor:
+    gate, up = (centred_norm(x, norm, eps) @ gate_up.T).chunk(2, 1)
+    return up * F.silu(gate)
+
+
+def _rope(x: Tensor, cos: Tensor, sin: Tensor) -> Tensor:
+    half, cos, sin = cos.shape[1], cos[:, None], sin[:, None]
+    first, second, unturned = x.split([half, half, x.shape[2] - 2 * half], 2)
+    turned = first * cos - second * sin, first * sin + second * cos
+    return torch.cat([*(part.type_as(x) for part in turned), unturned], 2)
+
+
+@compiled_on_gpus
+def _before_attention(
+    x: Tensor,
+    norm: Tensor,
+    qkv: Tensor,
+    q_norm: Tensor,
+    k_norm: Tensor,
+    cos: Tensor,
+    sin: Tensor,
+    width: int,
+    eps: float,
+) -> tuple[Tensor, ...]:
+    head_dim, key_width = len(q_norm), len(qkv) // 2 - width
+    gated_q, k, v = (centred_norm(x, norm, eps) @ qkv.T).split([2 * width, key_width, key_width], 1)
+    q, gate = gated_q.unflatten(1, (-1, 2 * head_dim)).chunk(2, 2)
+    q = _rope(centred_norm(q, q_norm, eps), cos, sin)
+    k = _rope(centred_norm(k.unflatten(1, (-1, head_dim)), k_norm, eps), cos, sin)
+    return q, k, v.unflatten(1, (-1, head_dim)).contiguous(), gate.contiguous()
+
+
+@compiled_on_gpus
+def _after_attention(x: Tensor, mixed: Tensor, gate: Tensor, out: Tensor) -> Tensor:
+    return x + (torch.sigmoid(gate) * mixed).flatten(1) @ out.T
+
+
+@compiled_on_gpus
+def _before_convolution(
+    x: Tensor,
+    norm: Tensor,
+    qkv: Tensor,
+    gate: Tensor,
+    rates: Tensor,
+    a_log: Tensor,
+    dt_bias: Tensor,
+    eps: float,
+) -> tuple[Tensor, ...]:
+    x = centred_norm(x, norm, eps)
+    writing, forgetting = (x @ rates.T).chunk(2, 1)
+    log_decay = F.softplus(forgetting.float() + dt_bias) * -torch.exp(a_log.float())
+    return x @ qkv.T, x @ gate.T, log_decay, torch.sigmoid(writing)
+
+
+@compiled_on_gpus
+def _before_delta_rule(qkv: Tensor, keys: tuple[int, int], values: tuple[int, int]) -> tuple[Tensor, ...]:
+    """`keys` and `values` are each (heads, their size)."""
+    q, k, v = qkv.split([keys[0] * keys[1], keys[0] * keys[1], values[0] * values[1]], 1)
+    q, k = kernels.unit_length(q.unflatten(1, keys)), kernels.unit_length(k.unflatten(1, keys))
+    return q, k, v.unflatten(1, values).contiguous()
+
+
+@compiled_on_gpus
+def _after_delta_rule(
+    x: Tensor, mixed: Tensor, gate: Tensor, norm: Tensor, out: Tensor, eps: float
+) -> Tensor:
+    return x + (F.silu(gate) * normalise(mixed, norm, eps).flatten(1)) @ out.T

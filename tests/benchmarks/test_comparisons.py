@@ -1,0 +1,91 @@
+"""The comparing commands from end to end, with tiny models on the CPU."""
+
+import json
+import os
+
+import numpy as np
+import pytest
+
+from benchmarks.headline import headline
+from benchmarks.runs import summarise
+from tests.support import oracle
+from tests.support.models import random_model, run_python
+from trainer_runtime.data import load_corpus
+from trainer_runtime.errors import UserError
+
+LOOPBACK = {"GLOO_SOCKET_IFNAME": "lo"}
+
+
+@pytest.fixture
+def documents(tmp_path):
+    random, path = np.random.default_rng(0), tmp_path / "documents.jsonl"
+    ids = [random.integers(20, size=random.integers(3, 20)).tolist() for _ in range(24)]
+    path.write_text("".join(json.dumps({"input_ids": tokens}) + "\n" for tokens in ids))
+    return path
+
+
+def run_benchmark(request, name, *arguments, check=True):
+    place = {"cwd": request.config.rootpath, "env": os.environ | LOOPBACK}
+    return run_python("-m", f"benchmarks.{name}", *arguments, check=check, **place)
+
+
+def results_of(finished):
+    return json.loads(finished.stdout.splitlines()[-1]).values()
+
+
+def test_torchrun_reaches_our_trainers_losses(request, tmp_path, documents):
+    """Over the end of an epoch, with accumulation, clipping, weight decay and shards of unequal size."""
+    model = random_model("qwen3_5")
+    model.save_pretrained(tmp_path / "model")
+    sizes = ["--gpus=2xcpu", "--seq-len=32", "--host-memory=0", "--gradient-accumulation-steps=2"]
+    training = ["--max-steps=4", "--learning-rate=3e-3", "--adam-epsilon=1e-5", "--eval-fraction=0.3"]
+    files = ["--model", tmp_path / "model", "--data", documents]
+    theirs, ours = results_of(run_benchmark(request, "headline", *files, *sizes, *training))
+
+    assert theirs["step"] == ours["step"] == 4
+    assert theirs["loss"] == pytest.approx(ours["loss"], abs=1e-4)
+    assert theirs["eval_loss"] == pytest.approx(ours["eval_loss"], abs=1e-4)
+    held_out = load_corpus([documents], None, seq_len=32, vocab_size=101).split(0.3)[1].pack(shuffle=False)
+    untrained = oracle.backward(model, [held_out.epoch().row(i) for i in range(held_out.counts.rows)])
+    assert theirs["eval_loss"] < untrained - 0.01
+
+
+@pytest.mark.slow
+def test_rehearsals_are_set_against_the_baseline(request):
+    sizes = ["--gpus=2xcpu", "--seq-len=32", "--host-memory=1MB", "--memory-budget=100MB", "--steps=1"]
+    finished = run_benchmark(request, "headline", "--model=tiny-hybrid", *sizes)
+    theirs, *plans = results_of(finished)
+    assert len(plans) == 3
+    for plan in plans:
+        assert plan["ratio"] == pytest.approx(theirs["step_seconds"] / plan["step_seconds"])
+        assert f"{plan['ratio']:.3f}x" in finished.stdout
+
+
+@pytest.mark.slow
+def test_small_model_names_its_kernels(request, documents):
+    sizes = ["--model=tiny-hybrid", "--gpus=cpu", "--seq-len=32", "--warm-up=1", "--steps=2"]
+    finished = run_benchmark(request, "small_model", "--data", documents, *sizes)
+    theirs, ours = results_of(finished)
+    assert theirs["step"] == ours["step"] == 3
+    assert "delta_rule: plain PyTorch" in finished.stdout
+
+
+@pytest.mark.parametrize(
+    ("arguments", "message"),
+    [
+        (["--model=qwen3-8b"], "Name a qwen3_5 model"),
+        (["--data=chats.jsonl"], "has no weights"),
+        (["--max-steps=3"], "takes no --max-steps"),
+    ],
+)
+def test_headline_refuses_before_it_runs_anything(arguments, message):
+    with pytest.raises(UserError, match=message):
+        headline.main(arguments, standalone_mode=False)
+
+
+def test_speed_leaves_out_the_warm_up_and_skipped_updates():
+    records = [{"step": step, "tokens_per_second": speed} for step, speed in enumerate([1, 10, 20, 900], 1)]
+    records[-1]["skipped"] = "no targets"
+    assert summarise(records) == {"step": 4, "tokens_per_second": 15}
+    with pytest.raises(UserError, match="--max-steps"):
+        summarise(records[:1])
