@@ -28,7 +28,7 @@ from trainer_compiler.ops.implementation import (
 )
 from trainer_runtime.tensor import ITEM_BYTES
 
-# By head size, the most keys that registers and shared memory allow a forward step.
+# By head size, the keys of a forward step. At 256, registers and shared memory allow no more.
 STEP_KEYS = {64: 128, 128: 128, 256: 80}
 FORWARD_STAGES = 2
 MOST_STAGES = 8
@@ -114,9 +114,8 @@ class HopperAttentionGrad(ChunkedAttentionGrad):
         offsets = HALF * OFFSET_TERMS * ITEM_BYTES["bf16"]  # for every other stage
         stages = self._stages(stage + offsets // 2, kept + offsets // 2)
         data = kept + stages * stage + ceil_div(stages, 2) * offsets
-        return _kernel(
-            "attention_scores", "scores_backward", self.config | {"stages": stages}, cluster, data
-        ).launch(
+        config = self.config | {"stages": stages}
+        return _kernel("attention_scores", "scores_backward", config, cluster, data).launch(
             grid,
             q=tile_map(heads.q, HALF // cluster, head_dim),
             k=tile_map(heads.k, TILE, head_dim),
