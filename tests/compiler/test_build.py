@@ -124,7 +124,7 @@ def test_a_mistake_gets_one_message_and_leaves_the_previous_package(command, arg
 def test_a_shape_that_no_kernel_takes_is_refused(command):
     Path("odd.toml").write_text((ROOT / "model_specs/tiny-hybrid.toml").read_text().replace("= 64", "= 40"))
     status, _, said = command("build", "odd.toml", "--gpus", "1xH100", "--plan-only")
-    assert status == 1 and "No kernel for H100 runs attention" in said and "--gpus cpu" in said
+    assert status == 1 and "No kernel for H100 runs rope" in said and "--gpus cpu" in said
 
 
 def test_a_name_cannot_lead_out_of_generated(command):

@@ -70,8 +70,8 @@ def check_gradients(folder, model, lengths, **flags):
 
 @pytest.mark.parametrize("flags", [{}, {"kernels": "portable"}, {"fusion": False}], ids=str)
 def test_small_hybrid(tmp_path, flags):
-    # A document's first output is (q . k) * v, so its norm can magnify rounding by 1 / sqrt(eps). At the usual
-    # eps two such tokens hold 99% of either side's error, and the ratio would be one draw over another.
+    # A document's first output is (q . k) * v, so its norm can magnify rounding by 1 / sqrt(eps). At the
+    # usual eps two such tokens hold 99% of either side's error, and the ratio would be one draw over another.
     model = random_model("qwen3_5", **sizes_of("small-hybrid", 4) | {"rms_norm_eps": 1e-3})
     check_gradients(tmp_path, model, [1, 2, 3, 4, 63, 64, 65, 130, 700], **flags)
 
