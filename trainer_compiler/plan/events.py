@@ -15,7 +15,7 @@ def with_events(work: Sequence[Work]) -> tuple[Instruction, ...]:
     """One entry point. Other streams fork from the compute stream, and join it at the end."""
     # For each stream, the last position on each other stream that is known to be done before it goes on.
     # Position -1 is the start of the entry point, on the compute stream.
-    known = {stream: dict.fromkeys(STREAMS, -1) | {"compute": -2} for stream in STREAMS}
+    known = {stream: {other: -2 if other == "compute" else -1 for other in STREAMS} for stream in STREAMS}
     known_at: dict[int, dict[Stream, int]] = {-1: {"compute": -1}}
     history: dict[Stream, list[Access]] = {stream: [] for stream in STREAMS}
     latest = dict.fromkeys(STREAMS, -1)

@@ -144,7 +144,8 @@ class _Formulation(LinearProgram):
             # The block that comes next in backward is fetched during this one.
             arriving = self._bytes(self.park, before)
             self.rows.append((arriving, link * block.backward_seconds))
-            remade, most = [], 0.0
+            remade: Terms = []
+            most = 0.0
             for name in inputs[index] + inputs[index + 1]:
                 extra = problem.blocks[problem.items[name].home].rebuild_bytes * self.byte
                 remade, most = remade + self._held(name, -extra), most + extra
