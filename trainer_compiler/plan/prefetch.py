@@ -5,6 +5,8 @@ from __future__ import annotations
 from bisect import bisect_right
 from itertools import accumulate
 
+import numpy as np
+
 from trainer_compiler.ir import Graph, Node
 from trainer_compiler.ops.movement import AllGather, Fetch
 from trainer_compiler.ops.optimizer import CastShard
@@ -13,6 +15,8 @@ from trainer_compiler.plan.streams import StageEdges, stream_of
 
 # Multiples of the predicted time. A collective also waits for the slowest rank, so it gets more room.
 LEAD = {"collective": 4.0, "to_device": 1.5}
+# The share of nodes that are shorter than what counts as a long kernel.
+LONG_KERNEL = 0.95
 
 
 def prefetch(graph: Graph, cost: CostModel, depth: int) -> Graph:
@@ -21,6 +25,8 @@ def prefetch(graph: Graph, cost: CostModel, depth: int) -> Graph:
     clock = list(
         accumulate((cost.seconds(n) if stream_of(n) == "compute" else 0 for n in nodes), initial=0.0)
     )
+    # A product holds every multiprocessor to its end, so a cast or a gather may first have to wait for one.
+    queueing = {"collective": float(np.quantile(np.diff(clock), LONG_KERNEL)), "to_device": 0.0}
     edges = StageEdges(nodes)
     position = {node: index for index, node in enumerate(nodes)}
 
@@ -31,7 +37,7 @@ def prefetch(graph: Graph, cost: CostModel, depth: int) -> Graph:
         node, stream = nodes[index], str(stream_of(nodes[index]))
         if not isinstance(node.operator, CastShard | AllGather | Fetch):
             continue
-        start = min(clock[index], next_start[stream]) - LEAD[stream] * cost.seconds(node)
+        start = min(clock[index], next_start[stream]) - LEAD[stream] * cost.seconds(node) - queueing[stream]
         earliest = edges.start(index, -depth)
         if isinstance(node.operator, Fetch):
             earliest = max(earliest, position[graph.producers[node.inputs[0]]] + 1)
