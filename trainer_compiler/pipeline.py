@@ -7,6 +7,7 @@ from pathlib import Path
 from typing import Any
 
 from trainer_compiler.emit.folder import check_replaceable, write_folder
+from trainer_compiler.emit.installer import installer_files
 from trainer_compiler.emit.nvcc import compile_sources, find_nvcc
 from trainer_compiler.emit.package import plan_only_files, runnable_files, source_files
 from trainer_compiler.emit.program import emit_program
@@ -55,8 +56,7 @@ def build(
     """Writes the package, or with `plan_only` just its reports and sources, and returns the report."""
     needs_nvcc = not plan_only and not job.hardware.is_cpu
     check_replaceable(folder)
-    if needs_nvcc:
-        find_nvcc()  # before the seconds of planning, not after
+    nvcc = find_nvcc().version if needs_nvcc else None  # before the seconds of planning, not after
     compiled = compile_job(job, tuning)
     cubins = compile_sources(compiled.sources, job.hardware.architecture) if needs_nvcc else []
     report = figures(compiled.plan, compiled.program, compiled.sources, cubins)
@@ -64,6 +64,10 @@ def build(
     if dump_graphs:
         for index, (name, graph) in enumerate(compiled.plan.graphs.items()):
             files[f"graphs/{index}-{name}.txt"] = format_graph(graph).encode()
-    files |= plan_only_files() if plan_only else runnable_files(compiled.program, cubins)
-    write_folder(folder, files)
+    if plan_only:
+        files |= plan_only_files()
+    else:
+        files |= runnable_files(compiled.program, cubins)
+        files |= installer_files(job, compiled.program, files)
+    write_folder(folder, files, nvcc)
     return report

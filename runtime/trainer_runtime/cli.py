@@ -1,4 +1,4 @@
-"""The commands of a built package: `python DIR train`, `eval`, `export`, `check` and `rehearse`."""
+"""The commands of a built package: `python DIR train`, `eval`, `data`, `export`, `check` and `rehearse`."""
 
 from __future__ import annotations
 
@@ -11,8 +11,9 @@ import click
 
 from trainer_runtime.checking.command import check, check_on_a_new_card
 from trainer_runtime.checkpoints.opening import export_checkpoint
-from trainer_runtime.command import run_command
+from trainer_runtime.command import run_command, typed_command
 from trainer_runtime.data import DataOptions, with_data_options
+from trainer_runtime.data.command import data_command
 from trainer_runtime.hosting import Hosting, hosting_options
 from trainer_runtime.package import Package
 from trainer_runtime.rank import References
@@ -121,8 +122,10 @@ def export(checkpoint: Path, output_dir: Path) -> None:
 
 
 trainer.add_command(check)
+trainer.add_command(data_command)
 trainer.add_command(rehearse)
 
 
 def main(package: Path, references: References | None, args: Sequence[str] | None = None) -> NoReturn:
-    run_command(trainer, f"python {package}", args, Package(package, references))
+    command = typed_command()
+    run_command(trainer, command, args, Package(package, references, command))

@@ -4,6 +4,8 @@ from __future__ import annotations
 
 import errno
 import os
+import shlex
+import shutil
 import signal
 import sys
 from collections.abc import Sequence
@@ -13,6 +15,8 @@ import click
 
 from trainer_runtime.errors import UserError
 
+# Set by a command that starts another on the user's behalf, so that messages still name the first.
+COMMAND_VARIABLE = "TRAINER_COMPILER_COMMAND"
 _REMEDIES = {
     errno.ENOSPC: "Free some space, or write to another disk.",
     errno.EDQUOT: "Free some of your quota, or write to another disk.",
@@ -47,6 +51,17 @@ def run_command(
         _discard_stdout()
         status = _fail(f"Error: {describe_os_error(error)}")
     sys.exit(status if isinstance(status, int) else 0)
+
+
+def typed_command() -> str:
+    """What the user typed before the arguments: `python DIR`, or the name of an installed command."""
+    if inherited := os.environ.get(COMMAND_VARIABLE):
+        return inherited
+    script = sys.argv[0]
+    is_command = os.path.isfile(script) and os.access(script, os.X_OK) and not script.endswith(".py")
+    words = [script] if is_command else sys.orig_argv[: max(1, len(sys.orig_argv) - len(sys.argv) + 1)]
+    name = os.path.basename(words[0])
+    return shlex.join([name if shutil.which(name) == words[0] else words[0], *words[1:]])
 
 
 def describe_os_error(error: OSError) -> str:

@@ -16,10 +16,9 @@ from trainer_runtime.rank import References
 class Package:
     folder: Path
     references: References | None = None
+    command: str = "python DIR"  # how the user started it, for messages
 
     @cached_property
     def program(self) -> Program:
-        program = program_file.load(self.folder)
-        if program.kernels:
-            verify_package(self.folder)  # a damaged CUBIN can load, and then compute wrongly
-        return program
+        verify_package(self.folder)
+        return program_file.load(self.folder)

@@ -25,13 +25,16 @@ def dumps(program: Program) -> str:
     return json.dumps(document, default=_encode, separators=(",", ":"))
 
 
-def loads(text: str) -> Program:
-    version = json.loads(text)["format_version"]
+def require_known_format(version: object) -> None:
     if version != FORMAT_VERSION:
         raise UserError(
             f"The program has format {version} and this runtime reads format {FORMAT_VERSION}. "
-            "Run the package with `python DIR`, which uses its own runtime, or build it again."
+            "Use the version of trainer-compiler that built the package, or build it again."
         )
+
+
+def loads(text: str) -> Program:
+    require_known_format(json.loads(text)["format_version"])
     program: Program = json.loads(text, object_hook=_decode)["program"]
     return program
 

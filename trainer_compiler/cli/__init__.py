@@ -3,6 +3,8 @@
 from __future__ import annotations
 
 import gc
+import os
+import shlex
 from collections.abc import Sequence
 from pathlib import Path
 from typing import Any, NoReturn
@@ -13,6 +15,7 @@ from trainer_compiler.cli.build_options import build_options, job_from_flags
 from trainer_compiler.cli.report import report
 from trainer_compiler.cli.train import train
 from trainer_compiler.cli.tune import tune
+from trainer_compiler.emit.installer import command_name
 from trainer_compiler.report.forms import read_report
 from trainer_compiler.spec import bundled_hardware, bundled_models, load_model
 from trainer_compiler.spec.job import format_size
@@ -56,6 +59,9 @@ def build(model: str, output_dir: Path | None, plan_only: bool, dump_graphs: boo
     pipeline.build(job, folder, tuning, plan_only=plan_only, dump_graphs=dump_graphs)
     click.echo(read_report(folder, "text"), nl=False)
     click.echo(f"Wrote {'the plan' if plan_only else 'the package'} to {folder}", err=True)
+    if not plan_only:
+        path = shlex.quote(os.path.join(os.curdir, folder))  # pip would look a bare name up in its index
+        click.echo(f"`pip install {path}` gives it the command {command_name(job)}", err=True)
 
 
 @compiler.command("list")

@@ -21,6 +21,7 @@ from trainer_compiler.spec.model_sources import names_checkpoint
 from trainer_compiler.tuning.store import load_tuning
 from trainer_runtime import cli as runtime
 from trainer_runtime.cache import cache_folder
+from trainer_runtime.command import COMMAND_VARIABLE
 from trainer_runtime.training.config_file import config_option
 
 _FORWARDED = [p for p in runtime.train.params if isinstance(p, click.Option) and p.expose_value]
@@ -44,6 +45,7 @@ def train(source: str, **flags: Any) -> None:
         flags["gradient_accumulation_steps"] = parsed.params["gradient_accumulation_steps"] or 1
     package = _cached_build(job_from_flags(source, flags))
     sys.stdout.flush()
+    os.environ[COMMAND_VARIABLE] = click.get_current_context().find_root().command_path
     os.execv(sys.executable, [sys.executable, str(package), "train", *arguments])
 
 

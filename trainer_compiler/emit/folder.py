@@ -2,20 +2,14 @@
 
 from __future__ import annotations
 
-import hashlib
-import json
 import os
 import shutil
 import tempfile
 from collections.abc import Mapping
 from pathlib import Path
 
-from trainer_runtime import __version__
 from trainer_runtime.errors import UserError
-from trainer_runtime.manifest import MANIFEST
-from trainer_runtime.program import FORMAT_VERSION
-
-_WRITER = "trainer-compiler"
+from trainer_runtime.manifest import MANIFEST, Manifest
 
 
 def check_replaceable(folder: Path) -> None:
@@ -23,13 +17,13 @@ def check_replaceable(folder: Path) -> None:
         return
     if not folder.is_dir():
         raise UserError(f"{folder} is a file. Pass -o with a new folder.")
-    if any(folder.iterdir()) and _checksums(folder) is None:
+    if any(folder.iterdir()) and _written_paths(folder) is None:
         raise UserError(f"{folder} holds files that no build wrote. Pass -o with a new or empty folder.")
     if Path.cwd().is_relative_to(folder.resolve()):
         raise UserError(f"A build replaces {folder}, and you are in it. Run the command from outside it.")
 
 
-def write_folder(folder: Path, files: Mapping[str, bytes]) -> None:
+def write_folder(folder: Path, files: Mapping[str, bytes], nvcc_version: str | None = None) -> None:
     """Replaces an earlier package. Whatever its user has added to it since, a run's output say, stays."""
     check_replaceable(folder)
     folder = folder.resolve()
@@ -38,16 +32,10 @@ def write_folder(folder: Path, files: Mapping[str, bytes]) -> None:
     for name in added:
         if name in files or any(file.startswith(f"{name}/") for file in files):
             raise UserError(f"The build would overwrite {folder / name}, which no build wrote. Move it away.")
-    manifest = {
-        "written_by": _WRITER,
-        "version": __version__,
-        "program_format": FORMAT_VERSION,
-        "sha256": {name: hashlib.sha256(content).hexdigest() for name, content in sorted(files.items())},
-    }
     staging = Path(tempfile.mkdtemp(prefix=f".{folder.name}.", dir=folder.parent))
     new, old = staging / "new", staging / "previous"
     try:
-        for name, content in {**files, MANIFEST: json.dumps(manifest, indent=1).encode()}.items():
+        for name, content in {**files, MANIFEST: Manifest.of(files, nvcc_version).encode()}.items():
             (new / name).parent.mkdir(parents=True, exist_ok=True)
             (new / name).write_bytes(content)
         if folder.exists():
@@ -67,25 +55,25 @@ def write_folder(folder: Path, files: Mapping[str, bytes]) -> None:
 
 def is_intact(folder: Path) -> bool:
     """Whether the folder holds a package whose every file is as the build wrote it."""
-    checksums = _checksums(folder)
-    return checksums is not None and all(
-        (folder / name).is_file() and hashlib.sha256((folder / name).read_bytes()).hexdigest() == checksum
-        for name, checksum in checksums.items()
-    )
+    try:
+        manifest = Manifest.read(folder)
+        manifest.verify(folder, manifest.sha256)
+    except UserError:
+        return False
+    return True
 
 
-def _checksums(folder: Path) -> dict[str, str] | None:
+def _written_paths(folder: Path) -> list[str] | None:
     """None if no build wrote the folder."""
     try:
-        manifest = json.loads((folder / MANIFEST).read_bytes())
-        return dict(manifest["sha256"]) if manifest["written_by"] == _WRITER else None
-    except (OSError, ValueError, KeyError, TypeError):
+        return list(Manifest.read(folder).sha256)
+    except UserError:
         return None
 
 
 def _added_paths(folder: Path) -> list[str]:
     """The topmost files and folders within a package that its manifest does not account for."""
-    listed = {MANIFEST, *(_checksums(folder) or ())}
+    listed = {MANIFEST, *(_written_paths(folder) or ())}
     ours = {parent.as_posix() for name in listed for parent in Path(name).parents}
     added = []
     for parent in sorted(ours):

@@ -67,7 +67,7 @@ def _avoidance(package: Package, ranks: int, hosting: Hosting) -> str:
     if package.program.job.architecture != "cpu" and find_place() is None:
         with suppress(UserError):
             _round_trip(package, ranks, replace(hosting, cuda_graphs=False))
-            return f"Graphs are at fault. Run `python {package.folder} train --no-cuda-graphs --skip-check`."
+            return f"Graphs are at fault. Run `{package.command} train --no-cuda-graphs --skip-check`."
     return "NCCL_P2P_DISABLE=1 in the environment avoids the direct links between cards."
 
 

@@ -16,6 +16,7 @@ from trainer_runtime.checking.collectives import check_collectives
 from trainer_runtime.checking.findings import Finding
 from trainer_runtime.checking.kernels import check_kernels
 from trainer_runtime.checking.machine import check_cpu, check_gpus, check_package
+from trainer_runtime.command import COMMAND_VARIABLE
 from trainer_runtime.errors import UserError
 from trainer_runtime.hosting import speaks
 from trainer_runtime.hosting.launchers import without_launcher
@@ -73,9 +74,8 @@ def check_on_a_new_card(package: Package) -> None:
         return
     click.echo(f"The project has not run on a {job.card}, so the package checks itself first.", err=True)
     command = [sys.executable, str(package.folder), "check"]
-    result = subprocess.run(
-        command, env=without_launcher(os.environ), stdout=subprocess.PIPE, text=True, check=False
-    )
+    environment = without_launcher(os.environ) | {COMMAND_VARIABLE: package.command}
+    result = subprocess.run(command, env=environment, stdout=subprocess.PIPE, text=True, check=False)
     click.echo(result.stdout, err=True, nl=False)
     if result.returncode:
         raise UserError(

@@ -19,9 +19,10 @@ from trainer_runtime.program import Compute, Gemm, Program
 def check_package(package: Package) -> Iterator[Finding]:
     system = f"Python {platform.python_version()}, NumPy {np.__version__}, {platform.platform()}"
     yield Finding("ok", "runtime", f"{__version__} on {system}")
-    files, job = verify_package(package.folder), package.program.job
+    manifest, job = verify_package(package.folder), package.program.job
     built = f"{package.program.model.name} for {job.ranks}x{job.card}, {job.seq_len} tokens, {job.precision}"
-    yield Finding("ok", "package", f"{built}; {files} checksums match")
+    nvcc = f", nvcc {manifest.nvcc}" if manifest.nvcc else ""
+    yield Finding("ok", "package", f"{built}{nvcc}; its checksums match")
 
 
 def check_cpu(program: Program) -> Iterator[Finding]:

@@ -86,7 +86,7 @@ def load_corpus(
         causes = "; ".join(corpus.remarks()) or "no document has a token to predict"
         raise UserError(
             f"Nothing is left to train on in {printable(', '.join(map(str, data)))}: {causes}. "
-            "`trainer-compiler data` shows how files are read."
+            "The `data` command shows how files are read."
         )
     return corpus
 

@@ -1,0 +1,60 @@
+"""The pyproject.toml with which `pip install DIR` brings a package's dependencies and gives it a command."""
+
+from __future__ import annotations
+
+import hashlib
+import re
+import tomllib
+from collections.abc import Iterable
+from typing import Any
+
+from trainer_compiler.assets import PYPROJECT
+from trainer_compiler.emit.sources import template_environment
+from trainer_compiler.spec import JobSpec
+from trainer_runtime import __version__
+from trainer_runtime.manifest import MANIFEST
+from trainer_runtime.program import Compute, Gemm, Program
+
+# The purposes are those of our own pyproject.toml.
+_PURPOSE_OF_CALL: dict[type, str] = {Gemm: "cublas"}
+
+
+def command_name(job: JobSpec) -> str:
+    """Also the name that pip knows. Only a build of the same specs and flags has it, and so replaces this."""
+    words = re.findall(r"[a-z0-9]+", job.slug.lower())
+    return "-".join(["trainer", *words, hashlib.sha256(repr(job).encode()).hexdigest()[:6]])
+
+
+def installer_files(job: JobSpec, program: Program, paths: Iterable[str]) -> dict[str, bytes]:
+    """`paths` are the build's other files. pip is given those by name, and so leaves out a run's output."""
+    template = template_environment().get_template(f"{PYPROJECT.name}.j2")
+    text = template.render(
+        name=command_name(job),
+        version=__version__,
+        python=_our_project()["project"]["requires-python"],
+        requirements=requirements(program),
+        contents=sorted({MANIFEST, PYPROJECT.name, *(path.partition("/")[0] for path in paths)}),
+    )
+    return {PYPROJECT.name: text.encode()}
+
+
+def requirements(program: Program) -> list[str]:
+    """Our own requirements, less those that are only for a purpose that the Program does not have."""
+    ours, purposes = _our_project(), _purposes(program)
+    needed_only_for = ours["tool"]["trainer-compiler"]["needed-only-for"]
+    unneeded = {name for purpose in needed_only_for.keys() - purposes for name in needed_only_for[purpose]}
+    listed = ours["project"]["dependencies"] + ours["project"]["optional-dependencies"]["gpu"]
+    return [line for line in listed if re.split(r"[<>=!~; ]", line)[0] not in unneeded]
+
+
+def _purposes(program: Program) -> set[str]:
+    if program.job.architecture == "cpu":
+        return set()
+    computes = (item for items in program.entries.values() for item in items if isinstance(item, Compute))
+    calls = {type(call) for compute in computes for call in compute.calls}
+    libraries = {purpose for call, purpose in _PURPOSE_OF_CALL.items() if call in calls}
+    return {"gpu", *libraries, *(["nccl"] if program.job.ranks > 1 else [])}
+
+
+def _our_project() -> dict[str, Any]:
+    return tomllib.loads(PYPROJECT.read_text(encoding="utf-8"))
