@@ -101,6 +101,21 @@ def test_a_cubin_runs_on_later_cards_of_its_generation(driver, package, capabili
             host(*package(1, architecture="sm_80"), train_once)
 
 
+@pytest.mark.parametrize(
+    ("function", "status", "message"),
+    [
+        ("cuInit", "SYSTEM_NOT_READY", "nvidia-fabricmanager"),
+        ("cuDevicePrimaryCtxRetain", "DEVICE_UNAVAILABLE", "exclusive mode"),
+        ("cuGraphUpload", "OUT_OF_MEMORY", "smaller --memory-budget"),
+        ("cuMemHostRegister", "OUT_OF_MEMORY", r"MEMORY\). Free some, or build with a smaller --host-memory"),
+    ],
+)
+def test_a_failure_of_the_machine_comes_with_its_remedy(driver, package, function, status, message):
+    driver.replace(function, lambda *_: getattr(cu.CUresult, f"CUDA_ERROR_{status}"))
+    with pytest.raises(UserError, match=message):
+        host(*package(1), pytest.fail)
+
+
 def test_a_missing_driver_is_named(driver, package):
     def absent():
         raise RuntimeError("Failed to dlopen libcuda.so.1")

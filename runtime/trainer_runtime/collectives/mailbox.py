@@ -15,12 +15,16 @@ from trainer_runtime.tensor import Tensor
 SLOT_BYTES = 4096
 
 
+def allocate_mail(binder: Binder, ranks: int) -> Tensor:
+    size = ranks * SLOT_BYTES
+    return binder.tensor_at(binder.gpu.allocate(size), Tensor("device", 0, "u8", (size,), size))
+
+
 class Mailbox:
     def __init__(
-        self, binder: Binder, transport: GpuTransport, staging: Staging, stream: Stream, peers: Peers
+        self, mail: Tensor, transport: GpuTransport, staging: Staging, stream: Stream, peers: Peers
     ) -> None:
-        size = peers.size * SLOT_BYTES
-        self._all = binder.tensor_at(binder.gpu.allocate(size), Tensor("device", 0, "u8", (size,), size))
+        self._all = mail
         self._own = slots(self._all, peers.size)[peers.index]
         self._all_gather = transport.bind(Collective("compute", "mail", "all_gather", self._all, self._all))
         self._staging, self._stream = staging, stream

@@ -17,7 +17,7 @@ from trainer_runtime.tensor import Tensor
 
 class GpuTransport:
     replayable = True  # whether its steps may be captured in a CUDA graph
-    carries_messages = False  # whether `Rank.exchange` should travel through it too
+    mail: Tensor | None = None  # a slot for each rank, if `Rank.exchange` should travel through it too
 
     def bind(self, collective: Collective) -> Step:
         raise NotImplementedError

@@ -9,10 +9,11 @@ from contextlib import contextmanager, suppress
 from functools import partial
 from typing import Any
 
+from trainer_runtime.collectives.mailbox import allocate_mail
 from trainer_runtime.collectives.on_gpu import GpuTransport, collectives_of, slots
 from trainer_runtime.collectives.peers import Peers
 from trainer_runtime.devices.cuda.binding import Binder
-from trainer_runtime.devices.cuda.driver import Step, Stream, call, cu
+from trainer_runtime.devices.cuda.driver import OUT_OF_MEMORY_REMEDY, Step, Stream, call, cu
 from trainer_runtime.errors import UserError
 from trainer_runtime.program import Collective, Program
 
@@ -45,8 +46,13 @@ def nccl_version() -> str:
 
 def configure(index: int, one_node: bool, share_gpu: bool) -> None:
     """NCCL reads its settings from the environment, where the user's own take precedence."""
-    # Sums made inside an NVLink switch have no promised order.
-    settings = {"NCCL_NVLS_ENABLE": "0"}
+    settings = {
+        # Sums made inside an NVLink switch have no promised order.
+        "NCCL_NVLS_ENABLE": "0",
+        # A capture would register the arena with the network cards, and a replay that mixes small and
+        # large collectives can then hang: https://github.com/NVIDIA/nccl/issues/2389
+        "NCCL_GRAPH_REGISTER": "0",
+    }
     if one_node:
         settings["NCCL_SOCKET_IFNAME"] = "lo"
     if share_gpu:
@@ -62,13 +68,16 @@ class Nccl(GpuTransport):
 
     Otherwise one of them can block in the driver, holding a lock, until its collective ends, while the
     thread whose part that collective lacks waits for the lock.
+
+    The card releases things in reverse order. So graphs are made after this, since an abort waits until they
+    are gone, and memory before it, since freeing any waits for collectives that only the abort will end.
     """
 
     def __init__(
         self, binder: Binder, peers: Peers, program: Program, in_lockstep: bool, carries_messages: bool
     ) -> None:
         self._binder, self._peers, self._in_lockstep = binder, peers, in_lockstep
-        self.carries_messages = carries_messages
+        self.mail = allocate_mail(binder, peers.size) if carries_messages else None
         self._communicator = None
         nccl_version()
         offered = bytes(self._call(nccl.get_unique_id)) if peers.index == 0 else b""
@@ -128,9 +137,10 @@ class Nccl(GpuTransport):
         time.sleep(VERDICT_SECONDS)
         self._peers.check()
         detail = nccl.get_last_error(self._communicator or nccl.Comm()).strip()
-        return UserError(
-            f"NCCL failed: {cause}. {detail} Run with NCCL_DEBUG=INFO to see more.".replace("  ", " ")
+        remedy = (
+            OUT_OF_MEMORY_REMEDY if "out of memory" in detail else "Run with NCCL_DEBUG=INFO to see more."
         )
+        return UserError(f"NCCL failed: {cause}. {detail} {remedy}".replace("  ", " "))
 
     def _close(self) -> None:
         # After a fault, an orderly end would wait for collectives that will never finish.

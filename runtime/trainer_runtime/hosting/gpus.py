@@ -21,6 +21,13 @@ def open_gpu_rank(
     package: Path, program: Program, peers: Peers, hosting: Hosting, place: Place | None, device: ExitStack
 ) -> GpuRank:
     """Closing `device` frees the card."""
+    by_copies = hosting.threads and hosting.share_gpu
+    if peers.size > 1 and not by_copies:
+        from trainer_runtime.collectives import over_nccl
+
+        # First of all: to add a variable while another thread's library reads one can crash the process.
+        one_node = place is None or place.address[0] in (LOOPBACK, "localhost")
+        over_nccl.configure(peers.index, one_node, hosting.share_gpu)
     # A launcher may show each process only its own card.
     ordinal = peers.index if place is None else place.local_rank if count_gpus() > 1 else 0
     gpu = device.enter_context(Gpu(0 if hosting.share_gpu else ordinal))
@@ -30,12 +37,8 @@ def open_gpu_rank(
     def connect(binder: Binder) -> GpuTransport:
         if peers.size == 1:
             return Alone(binder, ranks=1)
-        if hosting.threads and hosting.share_gpu:
+        if by_copies:
             return SharedGpu(binder, peers, program)
-        from trainer_runtime.collectives import over_nccl
-
-        one_node = place is None or place.address[0] in (LOOPBACK, "localhost")
-        over_nccl.configure(peers.index, one_node, hosting.share_gpu)
         return over_nccl.Nccl(
             binder, peers, program, in_lockstep=bool(hosting.threads), carries_messages=place is not None
         )

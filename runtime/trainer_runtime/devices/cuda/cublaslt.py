@@ -106,10 +106,7 @@ class Products:
             layouts = tuple(map(self._layout, _operands(gemm)))
             candidates = self._find_candidates(gemm, operation, layouts)
             if not candidates:
-                raise UserError(
-                    f"cuBLASLt {self.version} has no algorithm for the product {key}. "
-                    "Build with `--kernels emitted`, or with sizes that are multiples of 8."
-                )
+                raise self._no_algorithm(gemm, "none is fit")
             self._plans[key] = _Plan(operation, layouts, candidates)
         return self._plans[key]
 
@@ -145,14 +142,21 @@ class Products:
                 results.ptr,
                 ctypes.addressof(found),
             )
-        except lt.cuBLASLtError:
-            return []
+        except lt.cuBLASLtError as error:
+            raise self._no_algorithm(gemm, str(error)) from error
         finally:
             lt.matmul_preference_destroy(preference)
         # Whether the addend is also the result is the memory plan's business, so both ways must work.
         either_way = lt.MatmulAlgoCapAttribute.OUT_OF_PLACE_RESULT_SUPPORT
-        candidates = (results[index] for index in range(found.value))
-        return [c for c in candidates if _get(lt.matmul_algo_cap_get_attribute, c, either_way)]
+        written = (results[index] for index in range(found.value))
+        valid = (result for result in written if result.state == cublas.Status.SUCCESS)
+        return [result for result in valid if _get(lt.matmul_algo_cap_get_attribute, result, either_way)]
+
+    def _no_algorithm(self, gemm: Gemm, cause: str) -> UserError:
+        return UserError(
+            f"cuBLASLt {self.version} gave no algorithm for the product {self.key(gemm)} ({cause}). "
+            "Build with `--kernels emitted`, or with sizes that are multiples of 8."
+        )
 
     def _alignment(self, tensor: Tensor) -> int:
         address = self._address(tensor)

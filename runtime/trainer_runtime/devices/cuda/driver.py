@@ -16,12 +16,19 @@ Step = Callable[[Stream], object]
 
 CUDA_VERSION = 13000  # as the driver writes 13.0
 _DRIVER_REMEDY = "Install NVIDIA driver 580 or later, or build with `--gpus cpu`."
+OUT_OF_MEMORY_REMEDY = "The driver and the libraries need room too: build with a smaller --memory-budget."
+_REMEDIES = {
+    cu.CUresult.CUDA_ERROR_OUT_OF_MEMORY: OUT_OF_MEMORY_REMEDY,
+    cu.CUresult.CUDA_ERROR_SYSTEM_NOT_READY: "GPUs on NVLink switches need the nvidia-fabricmanager service.",
+    cu.CUresult.CUDA_ERROR_DEVICE_UNAVAILABLE: "It may be in exclusive mode and held by another process.",
+}
 
 
 class CudaError(UserError):
     def __init__(self, function: Callable[..., Any], status: cu.CUresult) -> None:
         meaning = (cu.cuGetErrorString(status)[1] or b"unknown error").decode()
-        super().__init__(f"The GPU reported {status.name} ({meaning}) at {function.__name__}.")
+        report = f"The GPU reported {status.name} ({meaning}) at {function.__name__}."
+        super().__init__(f"{report} {_REMEDIES.get(status, '')}".rstrip())
         self.status = status
 
 

@@ -63,8 +63,8 @@ class GpuRank:
 
         self._transport = connect(self.binder)
         self._mailbox = None
-        if self._transport.carries_messages:
-            self._mailbox = Mailbox(self.binder, self._transport, self._staging, self._stream, peers)
+        if (mail := self._transport.mail) is not None:
+            self._mailbox = Mailbox(mail, self._transport, self._staging, self._stream, peers)
         self._schedules = {
             entry: Schedule(
                 items, self.binder, self._streams, partial(self._bind_collective, itertools.count(1))

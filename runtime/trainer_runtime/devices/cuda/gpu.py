@@ -80,8 +80,9 @@ class Gpu(ExitStack):
                 memory = huge_pages(max(size, 1))
             call(cu.cuMemHostRegister, memory.ctypes.data, memory.size, cu.CU_MEMHOSTREGISTER_DEVICEMAP)
         except (OSError, CudaError) as error:
+            cause = error.status.name if isinstance(error, CudaError) else error.strerror
             raise UserError(
-                f"Cannot pin {size / 1e9:.1f} GB of host memory ({error}). Free some, or {remedy}."
+                f"Cannot pin {size / 1e9:.1f} GB of host memory ({cause}). Free some, or {remedy}."
             ) from error
         self.callback(lambda: cu.cuMemHostUnregister(memory.ctypes.data))
         return memory[:size]
