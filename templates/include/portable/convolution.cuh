@@ -105,36 +105,48 @@ TC_DEVICE void backward(Matrix<const bf16> u, Matrix<const bf16> weight, Matrix<
   const int end = min(place.first + Config::strip, tokens);
   float dweights[taps][width] = {}, drows[taps][width] = {};
 
+  // `is_ours` says whether the token lies in this strip, and `finishes` whether the one `delay` before does.
+  const auto take = [&](int token, const Words<width / 2>& row, const Words<width / 2>& dy_row, int position,
+                        bool is_ours, bool finishes) {
+    float x[width], dx[width];
+    window.slide(row);
+    window.convolve(x, position);
+    unpack(dx, dy_row);
+#pragma unroll
+    for (int c = 0; c < width; ++c) dx[c] *= silu_derivative(x[c]);
+    window.for_each_tap(position, [&](int lag, int c) {
+      const float tap = window.weights[lag][c];
+      drows[lag][c] = lag == 0 ? dx[c] * tap : fmaf(dx[c], tap, drows[lag][c]);
+      if (is_ours) dweights[lag][c] = fmaf(dx[c], window.rows[lag][c], dweights[lag][c]);
+    });
+    if (finishes) store(du.row(token - delay), drows[delay]);
+#pragma unroll
+    for (int lag = delay; lag > 0; --lag) {
+#pragma unroll
+      for (int c = 0; c < width; ++c) drows[lag][c] = drows[lag - 1][c];
+    }
+  };
+
   for (int top = place.first; top < end + delay; top += batch) {
+    const int last_start = documents.row(0)[min(top + batch, tokens) - 1];
     Words<width / 2> rows[batch], dy_rows[batch];
-    int starts[batch];
 #pragma unroll
     for (int i = 0; i < batch; ++i) {
       const int token = min(top + i, tokens - 1);
       rows[i].load(u.row(token));
       dy_rows[i].load(dy.row(token));
-      starts[i] = documents.row(0)[token];
+    }
+    // Tests for edges are a quarter of the instructions, enough to leave memory idle. Most batches meet none.
+    if (top - delay >= max(last_start, place.first) && top + batch <= end) {
+#pragma unroll
+      for (int i = 0; i < batch; ++i) take(top + i, rows[i], dy_rows[i], delay, true, true);
+      continue;
     }
 #pragma unroll
     for (int i = 0; i < batch; ++i) {
-      const int token = top + i, position = token < tokens ? token - starts[i] : 0;
-      float x[width], dx[width];
-      window.slide(rows[i]);
-      window.convolve(x, position);
-      unpack(dx, dy_rows[i]);
-#pragma unroll
-      for (int c = 0; c < width; ++c) dx[c] *= silu_derivative(x[c]);
-      window.for_each_tap(position, [&](int lag, int c) {
-        const float tap = window.weights[lag][c];
-        drows[lag][c] = lag == 0 ? dx[c] * tap : fmaf(dx[c], tap, drows[lag][c]);
-        if (token < end) dweights[lag][c] += dx[c] * window.rows[lag][c];
-      });
-      if (token - delay >= place.first && token - delay < end) store(du.row(token - delay), drows[delay]);
-#pragma unroll
-      for (int lag = delay; lag > 0; --lag) {
-#pragma unroll
-        for (int c = 0; c < width; ++c) drows[lag][c] = drows[lag - 1][c];
-      }
+      const int token = top + i, position = token < tokens ? token - documents.row(0)[token] : 0;
+      const bool finishes = token - delay >= place.first && token - delay < end;
+      take(token, rows[i], dy_rows[i], position, token < end, finishes);
     }
   }
 #pragma unroll
