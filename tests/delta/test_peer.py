@@ -1,11 +1,12 @@
-"""Our delta rule's error beside flash-linear-attention's (FlashQLA's, if installed). `-s` prints both."""
+"""Our kernels' errors beside flash-linear-attention's (FlashQLA's, if installed). `-s` prints both."""
 
 import numpy as np
 import pytest
 
 from tests.support.compare import relative_error
 from tests.support.delta_rule import RESULTS, random_inputs, recurrence, run_kernels
-from tests.support.operators import bf16, documents
+from tests.support.operators import bf16, documents, normal, run_operator
+from trainer_compiler.ops.convolution import ConvSilu, ConvSiluBackward
 
 pytestmark = [pytest.mark.gpu, pytest.mark.slow]
 
@@ -50,3 +51,29 @@ def test_our_error_is_at_most_twice_the_peers(case):
 
     allowed, ours = errors("peer", peer), errors("ours", run_kernels(inputs, "gpu", "sm90"))
     assert [name for name in RESULTS if ours[name] > 2 * allowed[name]] == []
+
+
+def test_our_convolutions_error_is_at_most_twice_the_peers():
+    peer = pytest.importorskip("fla.modules.causal_conv1d")
+    import torch
+
+    rng, channels = np.random.default_rng(0), (2 * KEY_HEADS + VALUE_HEADS) * HEAD
+    u, weight, dy = normal(rng, TOKENS, channels), normal(rng, channels, 4), normal(rng, TOKENS, channels)
+    *leaves, dy_on_card = (
+        torch.tensor(x.astype(np.float32)).cuda().bfloat16().requires_grad_()
+        for x in (u[None], weight, dy[None])
+    )
+    y = peer.causal_conv1d(*leaves, activation="silu")[0]
+    theirs = [
+        x.detach().float().squeeze(0).cpu().numpy() for x in (y, *torch.autograd.grad(y, leaves, dy_on_card))
+    ]
+
+    ours, exact, row = [], [], documents(TOKENS)
+    for operator, more in (ConvSilu(), []), (ConvSiluBackward(), [dy]):
+        ours += run_operator(operator, [u, weight, row, *more], "gpu")
+        wide = [x.astype(np.float64) for x in (u, weight, *more)]
+        exact += operator.reference([*wide[:2], row, *wide[2:]])
+    for name, *results, expected in zip(("y", "du", "dweight"), ours, theirs, exact, strict=True):
+        our_error, peers_error = (relative_error(result, expected) for result in results)
+        print(f"\nconvolution, {name}: ours {our_error:.1e}, peer {peers_error:.1e}", end="")
+        assert our_error <= 2 * peers_error < 0.1, name
