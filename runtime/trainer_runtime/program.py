@@ -7,7 +7,7 @@ Every entry point starts and ends with all of its work joined on the compute str
 from __future__ import annotations
 
 from dataclasses import dataclass, field
-from typing import Any, Literal
+from typing import Any, Literal, TypeVar
 
 from trainer_runtime.tensor import Arena, Tensor
 
@@ -88,6 +88,32 @@ class Gemm:
 
 
 @dataclass(frozen=True, slots=True)
+class RaggedAttention:
+    """Causal attention through cuDNN, within sequences that lie end to end in contiguous matrices.
+
+    Without `dout` it writes `out` and `logsumexp`. With it, it reads them and writes `dq`, `dk` and `dv`.
+    """
+
+    head_dim: int
+    deterministic: bool
+    lengths: Tensor  # i32 [sequences]; any but the first may be 0
+    # i64 [sequences + 1]: the element at which each sequence starts in q, in k and in logsumexp.
+    query_offsets: Tensor
+    key_offsets: Tensor
+    logsumexp_offsets: Tensor
+    workspace: Tensor
+    q: Tensor
+    k: Tensor
+    v: Tensor
+    out: Tensor
+    logsumexp: Tensor  # f32 [rows, query heads]
+    dout: Tensor | None = None
+    dq: Tensor | None = None
+    dk: Tensor | None = None
+    dv: Tensor | None = None
+
+
+@dataclass(frozen=True, slots=True)
 class Copy:
     """Between tensors of one shape and dtype. Their pitches may differ."""
 
@@ -100,7 +126,8 @@ class Zero:
     destination: Tensor
 
 
-Call = Launch | Gemm | Copy | Zero
+Call = Launch | Gemm | RaggedAttention | Copy | Zero
+AnyCall = TypeVar("AnyCall", bound=Call)
 
 
 @dataclass(frozen=True, slots=True)
@@ -281,3 +308,8 @@ class Program:
     entries: dict[Entry, tuple[Instruction, ...]]
     algorithms: dict[str, int] = field(default_factory=dict)  # cuBLASLt candidates that tuning chose
     trials: tuple[Trial, ...] = ()
+
+    def calls(self, kind: type[AnyCall]) -> list[AnyCall]:
+        """Those of one kind, in every entry point."""
+        computes = (item for items in self.entries.values() for item in items if isinstance(item, Compute))
+        return [call for compute in computes for call in compute.calls if isinstance(call, kind)]

@@ -9,7 +9,7 @@ from typing import Literal
 import ml_dtypes
 import numpy as np
 
-DType = Literal["bf16", "f32", "f64", "i32", "u8"]
+DType = Literal["bf16", "f32", "f64", "i32", "i64", "u8"]
 Arena = Literal["device", "host"]
 
 NUMPY_DTYPES: dict[DType, np.dtype] = {
@@ -17,6 +17,7 @@ NUMPY_DTYPES: dict[DType, np.dtype] = {
     "f32": np.dtype(np.float32),
     "f64": np.dtype(np.float64),
     "i32": np.dtype(np.int32),
+    "i64": np.dtype(np.int64),
     "u8": np.dtype(np.uint8),
 }
 ITEM_BYTES: dict[DType, int] = {name: dtype.itemsize for name, dtype in NUMPY_DTYPES.items()}

@@ -6,19 +6,13 @@ from dataclasses import replace
 import numpy as np
 import pytest
 
-from tests.support.attention import Case, on_both_tiers
+from tests.support.attention import Case, backward_types, on_both_tiers
 from tests.support.backends import Emulator
 from tests.support.lowering import HOPPER, Lowered, candidates, lower
 from tests.support.operators import documents, type_of
 from trainer_compiler.emit.sources import Sources
-from trainer_compiler.ir import Type
 from trainer_compiler.ops.attention import Attention, AttentionGrad
 from trainer_compiler.ops.implementation import CANDIDATES
-
-
-def backward_types(tokens, head_dim=256):
-    q, k = Type("bf16", (tokens, 24 * head_dim)), Type("bf16", (tokens, 4 * head_dim))
-    return [q, k, k, Type("i32", (2, tokens)), q, Type("f32", (24, tokens)), q]
 
 
 @on_both_tiers

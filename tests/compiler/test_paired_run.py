@@ -74,7 +74,7 @@ def train_with_a_fault(rank, start, updates, rates, held_out):
     return total / (len(held_out) * (SEQ_LEN - 1))
 
 
-@pytest.mark.parametrize("kernels", ["auto", "portable"])
+@pytest.mark.parametrize("kernels", ["auto", "portable", "library"])
 def test_held_out_losses_agree(tmp_path, kernels):
     text = np.frombuffer(
         shared_file("data/pride_and_prejudice.txt").read_text("utf-8-sig").encode(), np.uint8

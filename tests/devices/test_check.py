@@ -19,8 +19,9 @@ from trainer_compiler.spec import load_model, make_job
 from trainer_runtime.checking import command, kernels
 from trainer_runtime.collectives import on_cpu
 from trainer_runtime.devices.cpu import CpuRank
+from trainer_runtime.errors import UserError
 from trainer_runtime.package import Package
-from trainer_runtime.program import TRIAL_TOKENS, TRIAL_VOCABULARY, Compute, Gemm, Launch
+from trainer_runtime.program import TRIAL_TOKENS, TRIAL_VOCABULARY, Compute, Gemm, Launch, RaggedAttention
 from trainer_runtime.rehearsal.stage import run_alone
 
 LARGER_THAN_THE_WINDOWS = {"vocab_size": TRIAL_VOCABULARY + 90}
@@ -67,7 +68,8 @@ def test_the_trials_reach_every_kernel_and_library_call_of_a_gpu_package():
     def calls(computes):
         made = [call for compute in computes for call in compute.calls]
         products = {(g.a.shape, g.b.shape, g.transpose_a, g.transpose_b) for g in made if isinstance(g, Gemm)}
-        return products | {call.kernel for call in made if isinstance(call, Launch)}
+        attentions = {(a.q.shape, a.dout is None) for a in made if isinstance(a, RaggedAttention)}
+        return products | attentions | {call.kernel for call in made if isinstance(call, Launch)}
 
     tried = calls(program.entries[trial.entry][trial.index] for trial in program.trials)
     assert tried == calls(i for items in program.entries.values() for i in items if isinstance(i, Compute))
@@ -89,6 +91,18 @@ def test_a_kernel_that_writes_nothing_is_named(monkeypatch):
     monkeypatch.setattr(CpuRank, "_store", lazy)
     result = larger().run("check")
     assert result.status == 1 and result.stdout.endswith("Verdict: NOT fit to train (conv_silu).\n")
+
+
+def test_a_kernel_that_faults_is_named(monkeypatch):
+    def faulty(rank, compute, results, store=CpuRank._store):
+        if compute.operator == "attention_grad":
+            raise UserError("The GPU reported a fault.")
+        store(rank, compute, results)
+
+    monkeypatch.setattr(CpuRank, "_store", faulty)
+    result = larger().run("check")
+    assert result.status == 1 and "FAILED  attention_grad: The GPU reported a fault." in result.stdout
+    assert "`--kernels portable`" in result.stdout
 
 
 def test_a_wrong_collective_is_named(monkeypatch):
@@ -125,6 +139,7 @@ def test_on_a_gpu(tmp_path, ranks, tiers):
     result = built.run("check")
     print(result.stdout)
     assert result.status == 0 and ("NCCL" in result.stdout) == (ranks > 1)
+    assert ("cuDNN" in result.stdout) == bool(built.program.calls(RaggedAttention))
 
 
 @pytest.mark.gpu

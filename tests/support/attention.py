@@ -6,12 +6,18 @@ import numpy as np
 import pytest
 
 from tests.support.operators import check_operator, normal, run_operator
+from trainer_compiler.ir import Type
 from trainer_compiler.ops.attention import Attention, AttentionGrad
 
 RAGGED = (1, 2, 3, 4, 63, 64, 65, 130)
 # Both the weights and the results are rounded to bf16, at 1.7e-3 each.
 TOLERANCE, LOGSUMEXP_TOLERANCE = 3e-3, 1e-6
 on_both_tiers = pytest.mark.parametrize("tier", ["portable", "sm90"])
+
+
+def backward_types(tokens, head_dim=256):
+    q, k = Type("bf16", (tokens, 24 * head_dim)), Type("bf16", (tokens, 4 * head_dim))
+    return [q, k, k, Type("i32", (2, tokens)), q, Type("f32", (24, tokens)), q]
 
 
 @dataclass(frozen=True)

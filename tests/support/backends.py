@@ -8,8 +8,9 @@ from functools import cache
 import pytest
 
 from tests.emulator import emulate
+from tests.support.fake_cudnn import attend
 from tests.support.lowering import GUARD_BYTES, HOPPER, compile_for, load_kernels, target_of
-from trainer_runtime.program import Copy, Launch, Zero
+from trainer_runtime.program import Copy, Launch, RaggedAttention, Zero
 
 GPU = pytest.param("gpu", marks=pytest.mark.gpu)
 on_both_backends = pytest.mark.parametrize("backend", ["emulator", GPU])
@@ -25,6 +26,8 @@ class Emulator:
         for call in lowered.calls:
             if isinstance(call, Launch):
                 emulate(sources[call.kernel], call, arena, lowered.inputs, lowered.writable)
+            elif isinstance(call, RaggedAttention):
+                attend(call, arena)
             elif isinstance(call, Zero):
                 call.destination.view(arena)[...] = 0
             elif isinstance(call, Copy):

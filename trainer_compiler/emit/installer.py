@@ -13,10 +13,10 @@ from trainer_compiler.emit.sources import template_environment
 from trainer_compiler.spec import JobSpec
 from trainer_runtime import __version__
 from trainer_runtime.manifest import MANIFEST
-from trainer_runtime.program import Compute, Gemm, Program
+from trainer_runtime.program import Gemm, Program, RaggedAttention
 
 # The purposes are those of our own pyproject.toml.
-_PURPOSE_OF_CALL: dict[type, str] = {Gemm: "cublas"}
+_PURPOSE_OF_CALL: dict[type, str] = {Gemm: "cublas", RaggedAttention: "cudnn"}
 
 
 def command_name(job: JobSpec) -> str:
@@ -50,9 +50,7 @@ def requirements(program: Program) -> list[str]:
 def _purposes(program: Program) -> set[str]:
     if program.job.architecture == "cpu":
         return set()
-    computes = (item for items in program.entries.values() for item in items if isinstance(item, Compute))
-    calls = {type(call) for compute in computes for call in compute.calls}
-    libraries = {purpose for call, purpose in _PURPOSE_OF_CALL.items() if call in calls}
+    libraries = {purpose for call, purpose in _PURPOSE_OF_CALL.items() if program.calls(call)}
     return {"gpu", *libraries, *(["nccl"] if program.job.ranks > 1 else [])}
 
 

@@ -18,6 +18,7 @@ C_TYPES: dict[DType, str] = {
     "f32": "float",
     "f64": "double",
     "i32": "int32_t",
+    "i64": "int64_t",
     "u8": "uint8_t",
 }
 

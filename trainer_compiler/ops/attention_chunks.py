@@ -16,6 +16,7 @@ from trainer_compiler.ops.implementation import (
     Implementation,
     Kernel,
     KernelCall,
+    Target,
     Tensors,
     ceil_div,
     round_up,
@@ -38,15 +39,16 @@ class Chunking:
 
     sizes: Sizes
     span: int
+    longest_document: int
     key_heads: int
     capacity: int
 
     @classmethod
-    def within(cls, budget: int, sizes: Sizes, span: int) -> Chunking:
+    def within(cls, budget: int, sizes: Sizes, span: int, longest_document: int) -> Chunking:
         """The most heads at a time that leave efficient chunks. At the least, one head and one tile."""
         for key_heads in range(sizes.key_heads, 0, -1):
             if sizes.key_heads % key_heads == 0:
-                chunking = cls(sizes, span, key_heads, capacity=1)._grown_to(budget)
+                chunking = cls(sizes, span, longest_document, key_heads, capacity=1)._grown_to(budget)
                 if chunking.capacity >= sum(chunking.widths[:EFFICIENT_TILES]):
                     break
         return chunking
@@ -59,9 +61,17 @@ class Chunking:
         return replace(self, capacity=max((budget - sum(others)) // slot, self.widths[0]))
 
     @property
+    def key_blocks(self) -> int:
+        return round_up(ceil_div(self.sizes.tokens, TILE), self.span)
+
+    @property
     def widths(self) -> list[int]:
-        """The blocks that each tile needs if the row is one document, from the last tile to the first."""
-        return [round_up(tile, self.span) for tile in range(ceil_div(self.sizes.tokens, TILE), 0, -1)]
+        """The most blocks that each tile may need, from the last tile to the first."""
+        tiles, reach = (
+            ceil_div(self.sizes.tokens, TILE),
+            ceil_div(self.longest_document, TILE) + 2 * self.span - 1,
+        )
+        return [round_up(min(tile, reach), self.span) for tile in range(tiles, 0, -1)]
 
     @property
     def chunks(self) -> int:
@@ -76,7 +86,7 @@ class Chunking:
     def buffers(self) -> tuple[Type, ...]:
         """dscores, the plan, the queries' offsets, and the sums of dk and of dv between chunks."""
         sizes, tiles = self.sizes, len(self.widths)
-        carried_keys = self.widths[0] * TILE if self.capacity < sum(self.widths) else 1
+        carried_keys = self.key_blocks * TILE if self.capacity < sum(self.widths) else 1
         carry = Type("f32", (carried_keys, self.key_heads * sizes.head_dim))
         return (
             Type("bf16", (self.capacity * self.key_heads * sizes.group * TILE * TILE,)),
@@ -112,6 +122,13 @@ Arguments = dict[str, Tensor | int]
 class ChunkedAttentionGrad(Implementation[AttentionGrad]):
     """A tier supplies a chunk's two kernels. `chunk` holds the arguments with which both end."""
 
+    def __init__(
+        self, operator: AttentionGrad, inputs: Sequence[Type], target: Target, longest_document: int = 0
+    ) -> None:
+        """A caller that knows its documents to be shorter than the row saves launches by saying so."""
+        super().__init__(operator, inputs, target)
+        self.longest_document = longest_document or self.sizes.tokens
+
     @property
     def span(self) -> int:
         """The blocks of keys that work as one cluster."""
@@ -134,7 +151,7 @@ class ChunkedAttentionGrad(Implementation[AttentionGrad]):
 
     @cached_property
     def chunking(self) -> Chunking:
-        return Chunking.within(self.operator.workspace_bytes, self.sizes, self.span)
+        return Chunking.within(self.operator.workspace_bytes, self.sizes, self.span, self.longest_document)
 
     @property
     def config(self) -> dict[str, int | float]:
@@ -150,7 +167,7 @@ class ChunkedAttentionGrad(Implementation[AttentionGrad]):
 
     def calls(self, inputs: Tensors, outputs: Tensors, workspace: Tensors) -> Sequence[Call]:
         sizes, chunking = self.sizes, self.chunking
-        key_items = chunking.widths[0] * chunking.key_heads
+        key_items = chunking.key_blocks * chunking.key_heads
         items = key_items * (1 + sizes.group)
         product_grid = min(items, round_up(PRODUCT_WAVES * self.target.multiprocessors, self.span))
         dscores, plan = workspace[:2]

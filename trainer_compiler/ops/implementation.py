@@ -7,7 +7,7 @@ from dataclasses import dataclass, field
 from typing import Any, ClassVar, Generic, Literal, TypeVar
 
 from trainer_compiler.ir import Operator, Type
-from trainer_runtime.program import Copy, Gemm, TensorMap, Zero
+from trainer_runtime.program import Copy, Gemm, RaggedAttention, TensorMap, Zero
 from trainer_runtime.tensor import DType, Tensor
 
 Tier = Literal["sm90", "library", "portable"]
@@ -67,7 +67,7 @@ class KernelCall:
     arguments: Mapping[str, Tensor | TensorMap | int | float]
 
 
-Call = KernelCall | Gemm | Copy | Zero
+Call = KernelCall | Gemm | RaggedAttention | Copy | Zero
 Tensors = Sequence[Tensor]
 
 
@@ -81,9 +81,15 @@ class Implementation(Generic[Op]):
     tier: ClassVar[Tier]
     # False until the source has given right results on a GPU; such a candidate is never a default.
     proven: ClassVar[bool] = True
+    needs_cudnn: ClassVar[bool] = False
 
     def __init__(self, operator: Op, inputs: Sequence[Type], target: Target) -> None:
         self.operator, self.inputs, self.target = operator, inputs, target
+
+    @property
+    def deterministic(self) -> bool:
+        """Whether the same inputs always give the same bits."""
+        return True
 
     def obstacle(self) -> str | None:
         """Why this candidate cannot run these shapes on this card, for the report; None if it can."""

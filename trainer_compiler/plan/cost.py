@@ -9,6 +9,7 @@ from typing import Any
 
 from trainer_compiler.ir import Node, Operator, Type
 from trainer_compiler.ops.embedding import Embedding
+from trainer_compiler.ops.hopper import hopper_obstacle
 from trainer_compiler.ops.implementation import CANDIDATES, Implementation, Target, Tier
 from trainer_compiler.ops.movement import AllReduce, Exchange, HostTransfer
 from trainer_compiler.ops.optimizer import CastShard
@@ -78,11 +79,16 @@ class CostModel:
     def candidates(self, node: Node) -> list[Implementation[Any]]:
         """The candidates in the tiers that --kernels allows, whether or not they can take the node."""
         tiers = TIERS[self.job.kernels]
+        # Hopper has faster attention of our own, which is also deterministic.
+        with_cudnn = self.job.kernels == "library" or (
+            self.job.kernels == "auto" and hopper_obstacle(self.target) is not None
+        )
         # Asking for emitted kernels by name is the only way to get one that has never run.
         classes = [
             c for c in CANDIDATES.get(type(node.operator), []) if c.proven or self.job.kernels == "emitted"
         ]
-        allowed = sorted((c for c in classes if c.tier in tiers), key=lambda c: tiers.index(c.tier))
+        classes = [c for c in classes if c.tier in tiers and (with_cudnn or not c.needs_cudnn)]
+        allowed = sorted(classes, key=lambda c: tiers.index(c.tier))
         return [candidate(node.operator, node.input_types, self.target) for candidate in allowed]
 
     def _lookup(self, node: Node) -> Selection:

@@ -54,6 +54,7 @@ def operator_rows(plan: Plan, spans: Sequence[Span]) -> list[Row]:
                 "seconds": sum(span.repeats * span.seconds for span in group),
                 "flops": sum(span.repeats * span.flops for span in group),
                 "tuned": all(_is_tuned(cost, node) for node in distinct),
+                "deterministic": all(_is_deterministic(cost, node) for node in distinct),
                 "passed_over": {t: why for node in distinct for t, why in _passed_over(cost, node).items()},
             }
         )
@@ -119,12 +120,19 @@ def _passed_over(cost: CostModel, node: Node) -> dict[str, str]:
             reasons.setdefault(kind.tier, obstacle)
         elif kind not in allowed and not kind.proven:
             reasons[kind.tier] = "it has never run on a GPU, so only --kernels emitted takes it"
+        elif kind not in allowed and cost.job.kernels == "auto":
+            reasons[kind.tier] = "on this card, only --kernels library takes cuDNN"
         elif kind not in allowed or cost.job.kernels in ("portable", "library"):
             reasons[kind.tier] = f"the build has --kernels {cost.job.kernels}"
         else:
             how = "was timed" if timing_key(candidate) in cost.timings else "is predicted"
             reasons[kind.tier] = f"it {how} to be no faster"
     return reasons
+
+
+def _is_deterministic(cost: CostModel, node: Node) -> bool:
+    implementation = cost.select(node).implementation
+    return implementation is None or implementation.deterministic
 
 
 def _is_tuned(cost: CostModel, node: Node) -> bool:

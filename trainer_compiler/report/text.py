@@ -79,14 +79,17 @@ def _kernels(report: Report) -> Iterator[str]:
         yield f"{tier}: {', '.join(names)}"
     for (tier, reason), names in passed_over.items():
         yield f"not {tier} for {', '.join(names)}: {reason}"
+    if varying := [row["operator"] for row in report["operators"] if not row["deterministic"]]:
+        yield f"not deterministic: {', '.join(varying)}. {wording.NOT_DETERMINISTIC}"
     if spilling := [kernel["name"] for kernel in report["kernels"] if kernel["spill_bytes"]]:
         yield f"spilling registers: {', '.join(spilling)}"
 
 
 def _rates(report: Report) -> Iterator[str]:
     for source, measured in (("measured", True), ("estimated", False)):
-        if names := [row["name"] for row in report["rates"] if row["measured"] == measured]:
-            yield f"{source}: {', '.join(names)}"
+        if rows := [row for row in report["rates"] if row["measured"] == measured]:
+            rates = (f"{row['name']} {wording.rate(row['value'], row['unit'])}" for row in rows)
+            yield f"{source}: {'; '.join(rates)}"
     if tuned := sum(row["tuned"] for row in report["operators"]):
         kernels = sum(row["is_kernel"] for row in report["operators"])
         yield f"timed by `trainer-compiler tune`: {tuned} of {kernels} operators"

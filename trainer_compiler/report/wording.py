@@ -31,6 +31,7 @@ REMEDIES = {
     "waiting for host transfers": "a larger --memory-budget would cut it",
 }
 NOTABLE_SHARE = 0.05
+NOT_DETERMINISTIC = "cuDNN sums in no fixed order on this card, so runs differ in their last bits."
 
 
 def duration(seconds: float, digits: int = 4) -> str:

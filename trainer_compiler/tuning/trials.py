@@ -3,14 +3,14 @@
 from __future__ import annotations
 
 from collections import Counter
-from collections.abc import Iterator, Sequence
+from collections.abc import Sequence
 from dataclasses import dataclass, replace
 from typing import Any
 
 from trainer_compiler.emit.sources import Sources
 from trainer_compiler.ir import Operator, Type
 from trainer_compiler.ops.implementation import CANDIDATES, Implementation, KernelCall, Target, round_up
-from trainer_runtime.program import Call, Compute, Program
+from trainer_runtime.program import Call, Compute, Program, RaggedAttention
 from trainer_runtime.tensor import Tensor
 
 ALIGNMENT = 256
@@ -52,7 +52,11 @@ def trials_of(program: Program, target: Target, sources: Sources) -> list[Trial]
     trials = []
     for (operator, types), example in examples.items():
         inputs, outputs = _operands(example, operator.updates(types))
-        contenders = list(_contenders(operator, inputs, outputs, target, sources))
+        # A package that does without cuDNN is tuned without it.
+        with_cudnn = any(isinstance(call, RaggedAttention) for call in example.calls)
+        kinds = [k for k in CANDIDATES[type(operator)] if k.proven and (with_cudnn or not k.needs_cudnn)]
+        candidates = [kind(operator, types, target) for kind in kinds]
+        contenders = [_contender(c, inputs, outputs, sources) for c in candidates if not c.obstacle()]
         traffic = sum(_type(tensor).nbytes for tensor in (*inputs, *outputs))
         work = counts[operator, types] * (operator.flops(types) + FLOPS_PER_BYTE * traffic)
         if contenders:
@@ -91,19 +95,15 @@ def _operands(example: Compute, updates: Sequence[tuple[int, int]]) -> tuple[lis
     return inputs, outputs
 
 
-def _contenders(
-    operator: Operator, inputs: Sequence[Tensor], outputs: Sequence[Tensor], target: Target, sources: Sources
-) -> Iterator[Contender]:
-    for kind in CANDIDATES[type(operator)]:
-        implementation = kind(operator, tuple(map(_type, inputs)), target)
-        if not kind.proven or implementation.obstacle():
-            continue
-        workspace, end = [], max(tensor.end for tensor in (*inputs, *outputs))
-        for needed in implementation.workspace():
-            workspace.append(
-                Tensor("device", round_up(end, ALIGNMENT), needed.dtype, needed.shape, needed.shape[-1])
-            )
-            end = workspace[-1].end
-        calls = implementation.calls(inputs, outputs, workspace)
-        lowered = [sources.launch(call) if isinstance(call, KernelCall) else call for call in calls]
-        yield Contender(implementation, lowered, end)
+def _contender(
+    implementation: Implementation[Any], inputs: Sequence[Tensor], outputs: Sequence[Tensor], sources: Sources
+) -> Contender:
+    workspace, end = [], max(tensor.end for tensor in (*inputs, *outputs))
+    for needed in implementation.workspace():
+        workspace.append(
+            Tensor("device", round_up(end, ALIGNMENT), needed.dtype, needed.shape, needed.shape[-1])
+        )
+        end = workspace[-1].end
+    calls = implementation.calls(inputs, outputs, workspace)
+    lowered = [sources.launch(call) if isinstance(call, KernelCall) else call for call in calls]
+    return Contender(implementation, lowered, end)

@@ -35,7 +35,7 @@ KNOWN_ARCHITECTURES = ("cpu", "sm_90a")
     default=120,
     show_default=True,
     metavar="SECONDS",
-    help="Give up on collectives that hang for this long.",
+    help="Give up on collectives and kernels that hang for this long.",
 )
 @click.pass_obj
 def check(package: Package, timeout: float) -> int:
@@ -62,7 +62,7 @@ def _findings(package: Package, timeout: float) -> Iterator[Finding]:
         yield from check_collectives(package, timeout)
         subject = "kernels"
         if speaks():
-            yield from check_kernels(package)
+            yield from check_kernels(package, timeout)
     except UserError as error:
         yield Finding("FAILED", subject, str(error))
 

@@ -6,7 +6,7 @@ Each reference is given the very inputs that the kernel had, so an error is that
 from __future__ import annotations
 
 import math
-from collections.abc import Iterator, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from dataclasses import asdict
 from functools import partial
 
@@ -15,14 +15,19 @@ from tqdm import tqdm
 
 from trainer_runtime.checking.findings import Finding
 from trainer_runtime.devices.cpu import widened
+from trainer_runtime.errors import UserError
+from trainer_runtime.hosting.faults import RankFault
 from trainer_runtime.package import Package
 from trainer_runtime.program import (
     NO_TARGET,
     SETTINGS,
     TRIAL_TOKENS,
     TRIAL_VOCABULARY,
+    Call,
     Compute,
+    Gemm,
     Launch,
+    RaggedAttention,
     Record,
     Trial,
     Wait,
@@ -39,16 +44,28 @@ TOLERANCE = 0.02
 LEARNING_RATE = 0.01
 # Of the sampled tokens: one alone, one short of a chunk, and one that spans several tiles.
 DOCUMENT_STARTS = (0, 1, 64, TRIAL_TOKENS)
+LIBRARIES: dict[type, str] = {Gemm: "cuBLASLt", RaggedAttention: "cuDNN"}
 
 
-def check_kernels(package: Package) -> Iterator[Finding]:
+def check_kernels(package: Package, timeout: float) -> Iterator[Finding]:
     assert package.references is not None
-    errors = run_alone(package, partial(run_trials, package.references), cuda_graphs=False)
+    begun: list[Compute] = []
+    try:
+        worker = partial(run_trials, package.references, on_trial=begun.append)
+        errors = run_alone(package, worker, cuda_graphs=False, timeout=timeout)
+    except UserError as fault:
+        if begun:
+            detail = f"{fault} The last trial to begin was `{begun[-1].label}`."
+            yield Finding("FAILED", begun[-1].operator, f"{detail} {_avoidance(begun[-1].calls)}")
+        elif isinstance(fault, RankFault) and (calls := package.program.calls(RaggedAttention)):
+            yield Finding("FAILED", "cuDNN", f"{fault} It was starting up. {_avoidance(calls)}")
+        else:
+            raise
+        return
     for compute, error in errors:
         if not error <= TOLERANCE:
-            kernels = ", ".join(call.kernel for call in compute.calls if isinstance(call, Launch))
-            detail = f"off by {error:.2g} of its reference in `{compute.label}` ({kernels or 'library call'})"
-            yield Finding("FAILED", compute.operator, f"{detail}. {_avoidance(compute)}")
+            detail = f"off by {error:.2g} of its reference in `{compute.label}` ({_names(compute.calls)})"
+            yield Finding("FAILED", compute.operator, f"{detail}. {_avoidance(compute.calls)}")
             return  # what follows has been fed its results
     worst, error = max(errors, key=lambda pair: pair[1])
     summary = (
@@ -57,12 +74,20 @@ def check_kernels(package: Package) -> Iterator[Finding]:
     yield Finding("ok", "kernels", summary)
 
 
-def _avoidance(compute: Compute) -> str:
-    library = not any(isinstance(call, Launch) for call in compute.calls)
+def _names(calls: Sequence[Call]) -> str:
+    libraries = (LIBRARIES[type(call)] for call in calls if type(call) in LIBRARIES)
+    kernels = (call.kernel for call in calls if isinstance(call, Launch))
+    return ", ".join(dict.fromkeys((*libraries, *kernels))) or "no kernel"
+
+
+def _avoidance(calls: Sequence[Call]) -> str:
+    library = any(isinstance(call, Gemm) for call in calls)
     return f"A build with `--kernels {'emitted' if library else 'portable'}` may avoid it."
 
 
-def run_trials(references: References, rank: LoneRank) -> list[tuple[Compute, float]]:
+def run_trials(
+    references: References, rank: LoneRank, on_trial: Callable[[Compute], None] = lambda _: None
+) -> list[tuple[Compute, float]]:
     program, errors = rank.program, []
     trials = {(trial.entry, trial.index): trial for trial in program.trials}
     fill_weights(rank, seed=0)
@@ -71,6 +96,7 @@ def run_trials(references: References, rank: LoneRank) -> list[tuple[Compute, fl
         for entry in ("micro_step", "update", "evaluate"):
             for index, instruction in enumerate(program.entries[entry]):
                 if (entry, index) in trials and isinstance(instruction, Compute):
+                    on_trial(instruction)
                     errors.append(
                         (instruction, _run_trial(rank, trials[entry, index], instruction, references))
                     )

@@ -13,7 +13,7 @@ from trainer_runtime.devices.host_memory import require_host_memory
 from trainer_runtime.free_memory import free_host_bytes
 from trainer_runtime.manifest import verify_package
 from trainer_runtime.package import Package
-from trainer_runtime.program import Compute, Gemm, Program
+from trainer_runtime.program import Gemm, Program, RaggedAttention
 
 
 def check_package(package: Package) -> Iterator[Finding]:
@@ -45,8 +45,13 @@ def check_gpus(program: Program) -> Iterator[Finding]:
             gpu.require_fit(program.job, needed)
             memory = f"{gpu.free_bytes() / 1e9:.1f} GB free, {needed / 1e9:.1f} GB needed"
             yield Finding("ok", f"GPU {ordinal}", f"{gpu.name}, {memory}")
-            if ordinal == 0 and _uses_cublas(program):
+            if ordinal == 0 and program.calls(Gemm):
                 yield Finding("ok", "cuBLASLt", str(Binder(gpu, {}).products.version))
+            if ordinal == 0 and (calls := program.calls(RaggedAttention)):
+                attentions = Binder(gpu, {}).attentions
+                for attention in calls:
+                    attentions.require_version(attention)
+                yield Finding("ok", "cuDNN", attentions.version)
     if ranks > 1:
         from trainer_runtime.collectives.over_nccl import nccl_version
 
@@ -58,8 +63,3 @@ def _host_memory(needed: int, remedy: str) -> Finding:
     require_host_memory(needed, "This node", remedy)
     free = "an unknown amount" if (known := free_host_bytes()) is None else f"{known / 1e9:.1f} GB"
     return Finding("ok", "host memory", f"{free} free, {needed / 1e9:.1f} GB needed")
-
-
-def _uses_cublas(program: Program) -> bool:
-    computes = (item for item in program.entries["micro_step"] if isinstance(item, Compute))
-    return any(isinstance(call, Gemm) for compute in computes for call in compute.calls)

@@ -43,7 +43,12 @@ class LoneRank(Rank, Protocol):
         """The library's algorithm for each kind of matrix product."""
 
 
-def run_alone(package: Package, worker: Callable[[LoneRank], Result], cuda_graphs: bool) -> Result:
+def run_alone(
+    package: Package,
+    worker: Callable[[LoneRank], Result],
+    cuda_graphs: bool,
+    timeout: float = DEFAULT_TIMEOUT_SECONDS,
+) -> Result:
     program = package.program
 
     def on_the_cpu(peers: Peers) -> Result:
@@ -60,4 +65,4 @@ def run_alone(package: Package, worker: Callable[[LoneRank], Result], cuda_graph
             return worker(GpuRank(gpu, package.folder, program, peers, connect, cuda_graphs))
 
     body = on_the_cpu if program.job.architecture == "cpu" else on_a_gpu
-    return run_threads(body, 1, DEFAULT_TIMEOUT_SECONDS, StopRequest())[0]
+    return run_threads(body, 1, timeout, StopRequest())[0]

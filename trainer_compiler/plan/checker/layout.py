@@ -16,6 +16,7 @@ from trainer_runtime.program import (
     Instruction,
     Launch,
     Program,
+    RaggedAttention,
     TensorMap,
     Transfer,
 )
@@ -98,13 +99,16 @@ def _check_alike(instruction: Instruction, source: Tensor, destination: Tensor) 
 def _check_call(compute: Compute, call: Call, kernels: set[str]) -> None:
     """A launch does not say which arguments it writes. The kernel tests hold its inputs read-only."""
     touched: Sequence[Tensor | None] = ()
-    written: Sequence[Tensor] = ()
+    written: Sequence[Tensor | None] = ()
     if isinstance(call, Launch):
         if call.kernel not in kernels:
             raise InvalidProgram(f"{name(compute)} launches {call.kernel}, which is not in the package")
         touched = list(_launch_tensors(compute, call))
     elif isinstance(call, Gemm):
         touched, written = (call.a, call.b, call.addend), (call.out, call.workspace)
+    elif isinstance(call, RaggedAttention):
+        touched = [value for field in fields(call) if isinstance(value := getattr(call, field.name), Tensor)]
+        written = call.workspace, *((call.dq, call.dk, call.dv) if call.dout else (call.out, call.logsumexp))
     elif isinstance(call, Copy):
         _check_alike(compute, call.source, call.destination)
         touched, written = (call.source,), (call.destination,)

@@ -14,11 +14,23 @@ import numpy as np
 from trainer_runtime.devices.cuda.driver import CudaError, Step, Stream, call, cu
 from trainer_runtime.devices.cuda.gpu import Gpu
 from trainer_runtime.errors import UserError
-from trainer_runtime.program import Argument, Call, Copy, Gemm, Kernel, Launch, Scalar, TensorMap, Zero
+from trainer_runtime.program import (
+    Argument,
+    Call,
+    Copy,
+    Gemm,
+    Kernel,
+    Launch,
+    RaggedAttention,
+    Scalar,
+    TensorMap,
+    Zero,
+)
 from trainer_runtime.tensor import Arena, Tensor
 
 if TYPE_CHECKING:
     from trainer_runtime.devices.cuda.cublaslt import Products
+    from trainer_runtime.devices.cuda.cudnn import Attentions
 
 TENSOR_MAP_BYTES = 128
 ARGUMENT_SLOT_BYTES = TENSOR_MAP_BYTES  # the largest argument, and the most strictly aligned
@@ -55,6 +67,13 @@ class Binder:
 
         return Products(self.gpu, self.address, self._algorithms)
 
+    @cached_property
+    def attentions(self) -> Attentions:
+        """Likewise for cuDNN."""
+        from trainer_runtime.devices.cuda.cudnn import Attentions
+
+        return Attentions(self.gpu, self.address)
+
     def load(self, kernel: Kernel, cubin: Path) -> None:
         self.kernels[kernel.name] = kernel, self.gpu.load_kernel(kernel, cubin)
 
@@ -73,6 +92,8 @@ class Binder:
                 )
             case Gemm():
                 return self.products.bind(work)
+            case RaggedAttention():
+                return self.attentions.bind(work)
             case Copy():
                 return self._bind_copy(work.source, work.destination)
             case Zero():

@@ -20,7 +20,7 @@ from trainer_runtime.devices.cuda.driver import Event, Step, Stream, call, cu, h
 from trainer_runtime.devices.cuda.gpu import Gpu
 from trainer_runtime.devices.cuda.schedule import Schedule
 from trainer_runtime.devices.cuda.staging import Staging
-from trainer_runtime.program import STREAMS, Collective, Compute, Copy, Entry, Gemm, Program
+from trainer_runtime.program import STREAMS, Collective, Copy, Entry, Gemm, Program, RaggedAttention
 from trainer_runtime.rank import check_values
 from trainer_runtime.tensor import Tensor
 
@@ -60,6 +60,10 @@ class GpuRank:
         self._position_address = int(call(cu.cuMemHostGetDevicePointer, self._position.ctypes.data, 0))
         self._products = self._distinct_products()
         gpu.run(self._products)  # cuBLASLt loads a kernel on its first use, which may wait for the whole card
+        for attention in program.calls(RaggedAttention):
+            peers.advance()
+            with peers.waiting():  # so that a kernel that hangs meets the timeout
+                self.binder.attentions.warm_up(attention)
 
         self._transport = connect(self.binder)
         self._mailbox = None
@@ -130,9 +134,7 @@ class GpuRank:
         return self.binder.products.chosen if self._products else {}
 
     def _distinct_products(self) -> list[Step]:
-        instructions = itertools.chain(*self.program.entries.values())
-        calls = (work for item in instructions if isinstance(item, Compute) for work in item.calls)
-        gemms = {(self.binder.products.key(g), g.addend is None): g for g in calls if isinstance(g, Gemm)}
+        gemms = {(self.binder.products.key(g), g.addend is None): g for g in self.program.calls(Gemm)}
         return [self.binder.bind(gemm) for gemm in gemms.values()]
 
     def _bind_collective(self, numbers: itertools.count[int], collective: Collective) -> Step:
