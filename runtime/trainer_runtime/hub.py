@@ -2,16 +2,17 @@
 
 from __future__ import annotations
 
+import glob
 import os
 import re
 from collections.abc import Sequence
 from pathlib import Path
 
 from trainer_runtime.errors import UserError
+from trainer_runtime.weights.layout import INDEX_FILE, SINGLE_FILE, read_index
 
 # Everything but weights: the config, the shard index, and the tokenizer, template and processor files.
 SIDE_FILES = ("*.json", "*.jinja", "*.txt", "*.model", "*.tiktoken", "*.py", "LICENSE*", "NOTICE*", "*.md")
-WEIGHT_FILES = ("model*.safetensors",)
 
 _HUB_ID = re.compile(r"\w[\w.-]*(/\w[\w.-]*)?")
 
@@ -31,19 +32,37 @@ def model_folder(name_or_path: str | Path, patterns: Sequence[str] | None = None
         raise UserError(
             f"There is no folder {name!r}. Name a model folder, or a hub id such as Qwen/Qwen3-8B."
         )
-    return _download(name, list(SIDE_FILES + WEIGHT_FILES if patterns is None else patterns))
+    snapshot = _download(name, list(SIDE_FILES if patterns is None else patterns))
+    if patterns is None:
+        download_weights(name, snapshot)
+    return snapshot
+
+
+def download_weights(repository: str, snapshot: Path) -> None:
+    """Into a snapshot that holds the side files, and from its commit, whatever has been pushed since."""
+    index = snapshot / INDEX_FILE
+    shards = set(read_index(index).values()) if index.exists() else set()
+    _download(repository, [SINGLE_FILE, *map(glob.escape, shards)], commit=snapshot.name)
+    # With the hub out of reach, some releases of its client return whatever part they have cached.
+    if not (snapshot / SINGLE_FILE).exists() and not (
+        shards and all((snapshot / s).exists() for s in shards)
+    ):
+        raise UserError(
+            f"The safetensors weights of {repository} could not be fetched from the Hugging Face hub. "
+            "Check the network, and that the model has weights in that format."
+        )
 
 
 def is_local(name: str) -> bool:
     return os.path.isdir(os.path.expanduser(name))
 
 
-def _download(repository: str, patterns: list[str]) -> Path:
+def _download(repository: str, patterns: list[str], commit: str | None = None) -> Path:
     from huggingface_hub import errors, snapshot_download  # slow to import, and local folders never need it
 
     missing = f"There is no folder {repository!r} here"
     try:
-        return Path(snapshot_download(repository, allow_patterns=patterns))
+        return Path(snapshot_download(repository, revision=commit, allow_patterns=patterns))
     except errors.GatedRepoError as error:
         raise UserError(
             f"{repository} is gated. Accept its terms on the Hugging Face hub, "
@@ -58,5 +77,6 @@ def _download(repository: str, patterns: list[str]) -> Path:
         cause = (str(error.__cause__ or error).strip().splitlines() or [type(error).__name__])[0]
         raise UserError(
             f"{missing}, and it could not be fetched from the Hugging Face hub ({cause}). "
-            "Check the spelling and the network, or download the model elsewhere and name its folder."
+            "Check the spelling, the network and the disk that holds HF_HOME, "
+            "or download the model elsewhere and name its folder."
         ) from error

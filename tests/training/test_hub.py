@@ -1,12 +1,31 @@
-from fnmatch import fnmatch
+from functools import partial
 
 import huggingface_hub
 import pytest
-from huggingface_hub import errors
 
-from tests.support.runs import small_job, trainer
+from tests.support.fake_hub import REPOSITORY, serving
+from tests.support.runs import files, random_tensors, small_job, stored_tensors, trainer, write_source
 from trainer_runtime.errors import UserError
 from trainer_runtime.hub import model_folder
+
+
+@pytest.fixture
+def hub(tmp_path, monkeypatch):
+    monkeypatch.setattr(huggingface_hub.constants, "HF_HUB_DISABLE_TELEMETRY", True)  # it has its own address
+    monkeypatch.setattr(huggingface_hub.constants, "HF_HUB_OFFLINE", False)
+    monkeypatch.setenv("no_proxy", "127.0.0.1")
+    with serving() as hub:
+        settings = {"endpoint": hub.url, "cache_dir": tmp_path / "cache", "token": False}
+        download = partial(huggingface_hub.snapshot_download, **settings)
+        monkeypatch.setattr(huggingface_hub, "snapshot_download", download)
+        yield hub
+
+
+@pytest.fixture
+def train(hub, tmp_path):
+    job = small_job(tmp_path, max_steps=0, overwrite_output_dir=True) | {"model": REPOSITORY}
+    hub.push(files(tmp_path / "source"))
+    return partial(trainer().run, "train", **job)
 
 
 def test_a_path_is_never_taken_for_a_hub_id(tmp_path, monkeypatch):
@@ -19,37 +38,50 @@ def test_a_path_is_never_taken_for_a_hub_id(tmp_path, monkeypatch):
 
 
 @pytest.mark.parametrize(
-    ("kind", "words"),
+    ("refusal", "words"),
     [
-        (errors.GatedRepoError, "gated.*HF_TOKEN"),
-        (errors.RepositoryNotFoundError, "no such model.*spelling"),
-        (errors.LocalEntryNotFoundError, "could not be fetched.*network"),
-        (ConnectionError, "could not be fetched.*network"),
+        ((403, "GatedRepo"), "gated.*HF_TOKEN"),
+        ((401, "RepoNotFound"), "no such model.*spelling"),
+        ((503, ""), "could not be fetched.*503.*network"),
     ],
 )
-def test_a_failed_download_says_why(monkeypatch, kind, words):
-    def download(repository, allow_patterns):
-        raise kind.__new__(kind)  # their constructors differ between releases
-
-    monkeypatch.setattr(huggingface_hub, "snapshot_download", download)
-    with pytest.raises(UserError, match=f"owner/model.*{words}"):
-        model_folder("owner/model")
+def test_a_failed_download_says_why(hub, refusal, words):
+    hub.refusal = refusal
+    with pytest.raises(UserError, match=f"{REPOSITORY}.*{words}"):
+        model_folder(REPOSITORY)
 
 
-def test_weights_are_downloaded_only_to_train_from_them(tmp_path, monkeypatch):
-    job, snapshot = small_job(tmp_path, overwrite_output_dir=True), tmp_path / "snapshot"
-    snapshot.mkdir()
+def test_weights_are_downloaded_only_to_train_from_them_and_only_once(hub, train):
+    train(dry_run=True).succeeded()
+    train(from_scratch=True).succeeded()
+    assert hub.downloads == ["config.json"]
+    train().succeeded()
+    hub.refusal = 503, ""
+    train().succeeded()
+    assert hub.downloads == ["config.json", "model.safetensors"]
 
-    def download(repository, allow_patterns):
-        for path in (tmp_path / "source").iterdir():
-            if any(fnmatch(path.name, pattern) for pattern in allow_patterns):
-                (snapshot / path.name).write_bytes(path.read_bytes())
-        return str(snapshot)
 
-    monkeypatch.setattr(huggingface_hub, "snapshot_download", download)
-    job["model"] = "owner/model"
-    trainer().run("train", **job, dry_run=True).succeeded()
-    trainer().run("train", **job, from_scratch=True).succeeded()
-    assert not (snapshot / "model.safetensors").exists()
-    trainer().run("train", **job).succeeded()
-    assert (snapshot / "model.safetensors").exists()
+def test_the_shards_are_those_that_the_index_names_in_the_commit_of_the_side_files(hub, train, tmp_path):
+    def source(seed):
+        folder, tensors = tmp_path / f"seed-{seed}", random_tensors(seed=seed)
+        return write_source(folder, tensors=tensors, shard_of=lambda name: f"[{len(name) % 2}].safetensors")
+
+    first, second = source(1), source(2)
+    hub.push(files(first) | {"model.fp32.safetensors": b"another variant"})
+    hub.on_download = lambda: hub.push(files(second))
+    train().succeeded()
+    assert stored_tensors(tmp_path / "out" / "final") == stored_tensors(first)
+    assert sorted(hub.downloads) == sorted(files(first))
+
+
+def test_a_model_without_safetensors_is_named(hub):
+    hub.push({"config.json": b"{}", "pytorch_model.bin": b""})
+    with pytest.raises(UserError, match=f"safetensors weights of {REPOSITORY}.*that format"):
+        model_folder(REPOSITORY)
+
+
+def test_a_snapshot_that_lacks_its_weights_does_not_pass_while_the_hub_is_out_of_reach(hub, train):
+    train(dry_run=True).succeeded()
+    hub.refusal = 403, ""  # as from a firewall; the client would try a 503 again for 20 s
+    with pytest.raises(UserError, match=r"could not be fetched.*network"):
+        model_folder(REPOSITORY)

@@ -5,7 +5,6 @@ from __future__ import annotations
 import hashlib
 import json
 import math
-from dataclasses import replace
 from functools import partial
 from pathlib import Path
 
@@ -15,7 +14,7 @@ from trainer_runtime.checkpoints.opening import load_weights, open_weights, side
 from trainer_runtime.data import DataOptions, Packing
 from trainer_runtime.errors import UserError
 from trainer_runtime.hosting import Hosting, host, speaks
-from trainer_runtime.hub import model_folder
+from trainer_runtime.hub import download_weights, model_folder
 from trainer_runtime.package import Package
 from trainer_runtime.rank import Rank
 from trainer_runtime.training import resuming
@@ -35,7 +34,8 @@ def train(package: Package, run: Run, hosting: Hosting, dry_run: bool) -> int:
     program, console = package.program, Console(speaks())
     weights = None
     if not (run.hub_id and dry_run):
-        run = replace(run, model_folder=model_folder(run.hub_id)) if run.hub_id else run
+        if run.hub_id and run.model_folder:
+            download_weights(run.hub_id, run.model_folder)
         weights = run.open_weights(program)
     recipe = run.recipe(program, weights)
     if run.options.resume and resuming.has_finished(run.output, recipe, weights):

@@ -4,11 +4,13 @@ from __future__ import annotations
 
 from collections.abc import Iterator
 from dataclasses import dataclass
-from pathlib import PurePosixPath
+from pathlib import Path, PurePosixPath
 from typing import Protocol
 
 import numpy as np
 
+from trainer_runtime.errors import UserError
+from trainer_runtime.model_config import read_config
 from trainer_runtime.weights.safetensors_file import TensorHeader
 
 CONFIG_FILE = "config.json"
@@ -52,6 +54,14 @@ class Weights(Protocol):
 
     def read_carried(self, name: str) -> Iterator[bytes]:
         """The bytes of one of `layout.carried`, in chunks."""
+
+
+def read_index(index: Path) -> dict[str, str]:
+    """The file that holds each tensor."""
+    places = read_config(index).get("weight_map")
+    if not isinstance(places, dict) or not all(map(stays_inside, places.values())):
+        raise UserError(f"{index} must map tensors to files in its own folder. Download or copy it again.")
+    return places
 
 
 def stays_inside(name: object) -> bool:

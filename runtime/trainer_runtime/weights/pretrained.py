@@ -9,9 +9,8 @@ from pathlib import Path
 import numpy as np
 
 from trainer_runtime.errors import UserError
-from trainer_runtime.model_config import read_config
 from trainer_runtime.program import Model
-from trainer_runtime.weights.layout import INDEX_FILE, SINGLE_FILE, Layout, WeightFile, stays_inside
+from trainer_runtime.weights.layout import INDEX_FILE, SINGLE_FILE, Layout, WeightFile, read_index
 from trainer_runtime.weights.matching import check_config, check_shapes, match_names
 from trainer_runtime.weights.safetensors_file import SafetensorsFile
 from trainer_runtime.weights.side_files import read_side_files
@@ -78,9 +77,7 @@ def _open_shards(folder: Path) -> dict[str, SafetensorsFile]:
             f"{folder} holds neither {SINGLE_FILE} nor {INDEX_FILE}. Save the model with transformers' "
             "`save_pretrained`, or pass --from-scratch to start from random weights."
         )
-    places = read_config(index).get("weight_map")
-    if not isinstance(places, dict) or not all(map(stays_inside, places.values())):
-        raise UserError(f"{index} must map tensors to files in its own folder. Download or copy it again.")
+    places = read_index(index)
     files = {name: SafetensorsFile(folder / name) for name in sorted(set(places.values()))}
     for tensor, name in places.items():
         if tensor not in files[name].tensors:
