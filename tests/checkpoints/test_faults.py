@@ -302,6 +302,22 @@ def test_training_goes_on_while_a_checkpoint_is_written(job, unbroken, monkeypat
     assert_same_run(job["output_dir"], unbroken["output_dir"])
 
 
+def test_a_fault_during_a_save_ends_its_writer_without_a_traceback(job, monkeypatch):
+    write_file, writers, crashes = durable.write_file, [], []
+
+    def interrupted(path, chunks, *heartbeat):
+        if path.name == "shard-00000.safetensors":
+            writers.append(threading.current_thread())
+            heartbeat[0].__self__._peers.report("Rank 1 died.")
+        write_file(path, chunks, *heartbeat)
+
+    monkeypatch.setattr(durable, "write_file", interrupted)
+    monkeypatch.setattr(threading, "excepthook", crashes.append)
+    train(job).refused("Rank 1 died")
+    writers[0].join(30)
+    assert not crashes and not checkpoint_steps(job["output_dir"])
+
+
 def test_a_backlog_never_holds_more_than_its_capacity():
     backlog, given, taken = Backlog(capacity=25), [], []
 

@@ -21,6 +21,7 @@ from trainer_runtime.checkpoints.manifest import (
     Manifest,
     range_key,
 )
+from trainer_runtime.collectives.peers import RunEnded
 from trainer_runtime.command import describe_os_error
 from trainer_runtime.durable import Chunk
 from trainer_runtime.errors import UserError
@@ -137,7 +138,7 @@ class PendingCheckpoint:
             self._failure = None
         except OSError as error:
             self._failure = describe_os_error(error)
-        except UserError as error:
+        except (UserError, RunEnded) as error:  # a heartbeat hears of another rank's fault
             self._failure = str(error)
         finally:
             self._backlog.close()

@@ -117,6 +117,8 @@ class SafetensorsFile:
             if stop > file_size:
                 raise self._damaged(f"is truncated: it ends after {file_size:,} bytes, within {name}")
             self.tensors[name], self._offsets[name], end = tensor, start, stop
+        if end < file_size:  # the format forbids it, and a download that was resumed wrongly leaves it
+            raise self._damaged("is damaged: it goes on after its last tensor")
 
     def _damaged(self, cause: str) -> UserError:
         return UserError(f"{self.path} {cause}. Download or copy it again.")
