@@ -18,11 +18,11 @@ from trainer_runtime.checking.kernels import check_kernels
 from trainer_runtime.checking.machine import check_cpu, check_gpus, check_package
 from trainer_runtime.command import COMMAND_VARIABLE
 from trainer_runtime.errors import UserError
+from trainer_runtime.flags import Number
 from trainer_runtime.hosting import speaks
 from trainer_runtime.hosting.launchers import without_launcher
 from trainer_runtime.manifest import MANIFEST
 from trainer_runtime.package import Package
-from trainer_runtime.training.options import Number
 
 # What the project's own tests have run on.
 KNOWN_ARCHITECTURES = ("cpu", "sm_90a")

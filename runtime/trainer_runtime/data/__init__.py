@@ -5,14 +5,13 @@ files -> records -> examples (text, chat or ids) -> documents of tokens -> token
 
 from trainer_runtime.data.corpus import Corpus, load_corpus
 from trainer_runtime.data.options import DataOptions, with_data_options
-from trainer_runtime.data.rows import Counts, Epoch, Packing, Row, empty_row
+from trainer_runtime.data.rows import Epoch, Packing, Row, empty_row
 from trainer_runtime.data.templates import find_templates
 from trainer_runtime.data.tokenizer import TOKENIZER_FILES
 
 __all__ = [
     "TOKENIZER_FILES",
     "Corpus",
-    "Counts",
     "DataOptions",
     "Epoch",
     "Packing",

@@ -1,12 +1,12 @@
 """The choices that shape a corpus, and their command-line flags."""
 
-import functools
 import json
-from collections.abc import Callable
-from dataclasses import dataclass, field, fields
+from dataclasses import dataclass, field
 from typing import Any, Literal
 
 import click
+
+from trainer_runtime.flags import Decorator, gathered
 
 
 @dataclass(frozen=True)
@@ -90,15 +90,9 @@ _FLAGS: dict[str, dict[str, Any]] = {
 }
 
 
-def with_data_options(command: Callable[..., Any]) -> Callable[..., Any]:
-    """Adds the data flags to a click command, which receives them as one argument, `data_options`."""
+def _option(name: str) -> Decorator:
+    spellings = dict.fromkeys([f"--{name.replace('_', '-')}", f"--{name}"])
+    return click.option(*spellings, name, **_FLAGS[name])
 
-    @functools.wraps(command)
-    def gather(*arguments: Any, **flags: Any) -> Any:
-        options = DataOptions(**{option.name: flags.pop(option.name) for option in fields(DataOptions)})
-        return command(*arguments, data_options=options, **flags)
 
-    for name, settings in reversed(_FLAGS.items()):
-        spellings = dict.fromkeys([f"--{name.replace('_', '-')}", f"--{name}"])
-        click.option(*spellings, name, **settings)(gather)
-    return gather
+with_data_options = gathered("data_options", DataOptions, map(_option, _FLAGS))

@@ -2,14 +2,11 @@
 
 from __future__ import annotations
 
-import functools
-from collections.abc import Callable
-from dataclasses import dataclass, fields
-from typing import Any
+from dataclasses import dataclass
 
 import click
 
-from trainer_runtime.training.options import Number
+from trainer_runtime.flags import Number, gathered
 
 DEFAULT_TIMEOUT_SECONDS = 600.0
 
@@ -51,16 +48,4 @@ _OPTIONS = (
         help="On the CPU: poison dead memory, and run the streams in orders drawn from this seed.",
     ),
 )
-
-
-def hosting_options(command: Callable[..., Any]) -> Callable[..., Any]:
-    """Adds the flags to a click command, which receives them as one keyword argument, `hosting`."""
-
-    @functools.wraps(command)
-    def with_hosting(*arguments: Any, **options: Any) -> Any:
-        hosting = Hosting(**{field.name: options.pop(field.name) for field in fields(Hosting)})
-        return command(*arguments, hosting=hosting, **options)
-
-    for option in reversed(_OPTIONS):
-        option(with_hosting)
-    return with_hosting
+hosting_options = gathered("hosting", Hosting, _OPTIONS)

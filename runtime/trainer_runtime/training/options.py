@@ -2,26 +2,15 @@
 
 from __future__ import annotations
 
-import functools
-import math
-from collections.abc import Callable
-from dataclasses import dataclass, field, fields
+from dataclasses import Field, dataclass, field, fields
 from typing import Any
 
 import click
 
+from trainer_runtime.flags import Decorator, Number, gathered
 from trainer_runtime.training.schedule import SCHEDULES
 
 REPORTERS = ("tensorboard", "wandb")
-
-
-class Number(click.FloatRange):
-    """click's own range lets NaN and infinity through."""
-
-    def convert(self, value: Any, param: click.Parameter | None, ctx: click.Context | None) -> float:
-        if not math.isfinite(number := click.FLOAT.convert(value, param, ctx)):
-            self.fail(f"{value} is not a finite number.", param, ctx)
-        return float(super().convert(number, param, ctx))
 
 
 class ScheduleName(click.Choice):
@@ -85,19 +74,13 @@ class TrainingOptions:
     )
 
 
-def with_training_options(command: Callable[..., Any]) -> Callable[..., Any]:
-    """Adds the flags to a click command, which receives them as one argument, `options`."""
+def _option(flag: Field[Any]) -> Decorator:
+    settings: dict[str, Any] = {"default": flag.default, "show_default": bool(flag.default)}
+    if flag.default is False:
+        settings["is_flag"] = True
+    elif isinstance(flag.metadata["type"], click.IntRange | Number):
+        settings["metavar"] = "X" if isinstance(flag.metadata["type"], Number) else "N"
+    return click.option(f"--{flag.name.replace('_', '-')}", **settings | dict(flag.metadata))
 
-    @functools.wraps(command)
-    def with_options(*arguments: Any, **flags: Any) -> Any:
-        chosen = {option.name: flags.pop(option.name) for option in fields(TrainingOptions)}
-        return command(*arguments, options=TrainingOptions(**chosen), **flags)
 
-    for option in reversed(fields(TrainingOptions)):
-        settings: dict[str, Any] = {"default": option.default, "show_default": bool(option.default)}
-        if option.default is False:
-            settings["is_flag"] = True
-        elif isinstance(option.metadata["type"], click.IntRange | Number):
-            settings["metavar"] = "X" if isinstance(option.metadata["type"], Number) else "N"
-        click.option(f"--{option.name.replace('_', '-')}", **settings | dict(option.metadata))(with_options)
-    return with_options
+with_training_options = gathered("options", TrainingOptions, map(_option, fields(TrainingOptions)))

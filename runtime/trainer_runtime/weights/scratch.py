@@ -31,8 +31,7 @@ class RandomWeights:
         self._seed = seed
         self._initialisers = {tensor.name: tensor.initialiser for tensor in model.tensors}
         self.fingerprint = f"random, seed {seed}"
-        dtype = {"bfloat16": "BF16", "float16": "F16"}.get(model.config.get("dtype", ""), "F32")
-        files = _deal([float_header(tensor.name, dtype, tensor.shape) for tensor in model.tensors])
+        files = _deal([float_header(tensor.name, "F32", tensor.shape) for tensor in model.tensors])
         self.layout = Layout(files, {name: name for name in self._initialisers})
         self.side_files = read_side_files(side_folder) if side_folder else {}
         config = dict(model.config)
