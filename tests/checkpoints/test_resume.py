@@ -77,6 +77,17 @@ def test_four_ranks_are_resumed_by_any_number(tmp_path, monkeypatch, ranks):
         assert_close(values, unbroken[key], 1e-4, key)
 
 
+def test_another_memory_plan_goes_on_to_the_same_bits(tmp_path, monkeypatch):
+    job, roomy = small_job(tmp_path, HYBRID, rows=6, resume=True), trainer(HYBRID, "2xcpu")
+    tight = trainer(HYBRID, "2xcpu", memory_budget=int(0.95 * roomy.program.arena_bytes["device"]))
+    assert tight.program.entries["micro_step"] != roomy.program.entries["micro_step"]
+    roomy.run("train", **job | {"output_dir": tmp_path / "unbroken"}).succeeded()
+    with stopping_after(1, monkeypatch):
+        assert roomy.run("train", **job).status == STOPPED
+    assert "settings differ" not in tight.run("train", **job).succeeded().stderr
+    assert_same_run(job["output_dir"], tmp_path / "unbroken")
+
+
 def test_other_rows_per_update_are_announced_and_see_every_row_once(tmp_path, monkeypatch):
     job = small_job(tmp_path, rows=11, num_train_epochs=2, resume=True)
     with stopping_after(1, monkeypatch):
@@ -142,6 +153,11 @@ def test_another_schedule_is_announced_and_followed(stopped):
         'lr_scheduler_type was "cosine" and is now "constant"; max_steps was -1 and is now 6' in result.stderr
     )
     assert [line["learning_rate"] for line in metrics(stopped["output_dir"])[4:]] == [0.01, 0.01]
+
+
+def test_another_precision_is_announced(stopped):
+    result = trainer(precision="bf16").run("train", **stopped).succeeded()
+    assert "Resuming from" in result.stderr and 'precision was "fp32" and is now "bf16"' in result.stderr
 
 
 def test_the_model_and_the_data_may_have_moved(stopped, tmp_path):

@@ -10,7 +10,7 @@ from trainer_compiler.pipeline import compile_job
 from trainer_compiler.plan.planner import Planner
 from trainer_compiler.spec import load_model, make_job
 from trainer_runtime.errors import UserError
-from trainer_runtime.program import Compute
+from trainer_runtime.program import Collective, Compute, Record, Wait
 
 
 def job(gpus, **flags):
@@ -47,6 +47,24 @@ def test_gradient_shards_reuse_the_bytes_of_activations(tight):
     shards = [group.gradient for group in tight.program.groups]
     assert sum(any(a < shard.end and shard.offset < b for a, b in saved) for shard in shards) > 48
     assert all(not tight.program.buffers[shard.buffer].lasting for shard in shards)
+
+
+@pytest.mark.parametrize("kind", ["all_gather", "reduce_scatter"])
+def test_products_run_while_the_layers_collectives_do(tight, kind):
+    """A collective is hidden if the compute stream has a product to do before it waits for it."""
+    exposed, hidden, running, covered_by = 0, 0, {}, {}
+    for index, step in enumerate(tight.program.entries["micro_step"]):
+        if isinstance(step, Collective) and step.kind == kind:
+            assert step.stream == "collective"
+            running[index] = False
+        elif isinstance(step, Compute) and "matmul" in step.operator:
+            running = dict.fromkeys(running, True)
+        elif isinstance(step, Record) and step.stream == "collective":
+            covered_by[step.event] = list(running)
+        elif isinstance(step, Wait) and step.stream == "compute":
+            ended = [running.pop(at) for at in covered_by.get(step.event, []) if at in running]
+            hidden, exposed = hidden + ended.count(True), exposed + ended.count(False)
+    assert hidden >= 64 and exposed <= 3 and not running
 
 
 def test_its_tensors_are_the_published_checkpoints(tight):
