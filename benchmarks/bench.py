@@ -29,7 +29,8 @@ MOST_REPEATS = 2000
 def candidates_of(case: Case) -> Mapping[str, Candidate]:
     if case.candidates is not None:
         return case.candidates
-    return {kind.__name__: kind for kind in CANDIDATES[type(case.operator)]}
+    # The first makes other cases' inputs, so it must not need a library that may be missing.
+    return {k.__name__: k for k in sorted(CANDIDATES[type(case.operator)], key=lambda k: k.needs_cudnn)}
 
 
 def lower_candidates(case: Case, target: Target) -> dict[str, Lowered]:

@@ -15,10 +15,11 @@ import benchmarks.cases
 from benchmarks.bench import Bench, candidates_of, lower_candidates
 from benchmarks.cases import Case, Output
 from tests.support.compare import relative_error
-from tests.support.lowering import HOPPER, compile_for
+from tests.support.lowering import HOPPER, Lowered, compile_for
 from trainer_runtime.command import run_command
+from trainer_runtime.devices.cuda.binding import Binder
 from trainer_runtime.errors import UserError
-from trainer_runtime.program import Launch
+from trainer_runtime.program import Launch, RaggedAttention
 
 HEADINGS = ("case", "candidate", "ms", "TFLOP/s", "GB/s", "roofline", "reference", "first")
 ROW = "{:<34} {:<26} {:>9} {:>8} {:>6} {:>8} {:>9} {:>8}"
@@ -46,6 +47,18 @@ def compile_case(case: Case) -> None:
             print(f"{case.name}, {label}: {usage}, {cubin.path}")
 
 
+def _can_bind(binder: Binder, lowered: Lowered, label: str) -> bool:
+    """Like a peer, cuDNN is left out where it is missing or too old."""
+    try:
+        for each in lowered.calls:
+            if isinstance(each, RaggedAttention):
+                binder.attentions.require_version(each)
+    except UserError as error:
+        print(f"{label} is left out: {error}", file=sys.stderr)
+        return False
+    return True
+
+
 def measure(bench: Bench, case: Case, small: Case | None, rounds: int, with_peers: bool) -> bool:
     """Prints a line for each candidate and peer, and returns whether every candidate's results were right."""
     flops = case.operator.flops(case.types) if case.flops is None else case.flops
@@ -64,6 +77,8 @@ def measure(bench: Bench, case: Case, small: Case | None, rounds: int, with_peer
     with bench.arena(max(lowered.arena_bytes for lowered in lowerings.values())) as binder:
         steps, errors, first = {}, {}, None
         for label, lowered in lowerings.items():
+            if not _can_bind(binder, lowered, label):
+                continue
             reference = bench.reference_error(small, checked[label]) if small and label in checked else None
             steps[label] = bench.run_once(case, lowered, binder)
             samples = [bench.sample(binder, tensor) for tensor in lowered.outputs]
@@ -72,7 +87,8 @@ def measure(bench: Bench, case: Case, small: Case | None, rounds: int, with_peer
         # Candidates take turns, so that the card's drift falls on all alike.
         with bench.contended():
             times = [{label: bench.time(steps[label]) for label in steps} for _ in range(rounds)]
-    for label, lowered in lowerings.items():
+    for label in steps:
+        lowered = lowerings[label]
         seconds = np.mean([each[label] for each in times], axis=0)
         show(label, seconds.sum(), *errors[label])
         right &= all(error is None or error <= case.tolerance for error in errors[label])
