@@ -38,7 +38,7 @@ def gradients_in(dtype, model, row):
 
 
 def check_gradients(folder, model, lengths, **flags):
-    model.bfloat16().save_pretrained(folder / "model")
+    model.bfloat16().cpu().save_pretrained(folder / "model")
     torch.cuda.empty_cache()
     seq_len, vocab_size = sum(lengths) + 11, model.config.vocab_size
     row = random_row(np.random.default_rng(0), seq_len, lengths, vocab_size)
