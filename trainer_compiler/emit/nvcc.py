@@ -43,7 +43,6 @@ class Cubin:
     path: Path
     registers: int
     static_shared_bytes: int
-    stack_bytes: int
     spill_bytes: int
 
 
@@ -121,6 +120,5 @@ def _compile(nvcc: Nvcc, source: Source, architecture: str) -> Cubin:
         cubin,
         registers=figure(r"Used (\d+) registers"),
         static_shared_bytes=figure(r"(\d+) bytes smem"),
-        stack_bytes=figure(r"(\d+) bytes stack frame"),
         spill_bytes=figure(r"(\d+) bytes spill stores"),
     )
