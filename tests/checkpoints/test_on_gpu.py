@@ -1,12 +1,14 @@
 import os
 import shutil
 import signal
+import statistics
 
 import pytest
 
+from tests.support.compare import relative_error
 from tests.support.gpus import card
 from tests.support.models import build_package
-from tests.support.runs import Trainer, assert_same_run, checkpoint_steps, files, write_rows
+from tests.support.runs import Trainer, assert_same_run, checkpoint_steps, files, metrics, state, write_rows
 
 SEQ_LEN = 512
 
@@ -51,3 +53,27 @@ def test_a_checkpoint_of_two_processes_resumes_as_threads(tmp_path):
         shutil.rmtree(output / name)
     assert "checkpoint-2" in finish(built.start("train", "--threads", **job, output_dir=output))
     assert_same_run(output, tmp_path / "unbroken")
+
+
+@pytest.mark.gpu
+@pytest.mark.parametrize(("first", "second"), [("auto", "cpu"), ("cpu", "auto")])
+def test_a_run_moves_between_the_card_and_the_cpu(tmp_path, first, second):
+    saving, resuming = (
+        Trainer(build_package("tiny-hybrid", tmp_path / gpus, gpus, seq_len=SEQ_LEN, precision="bf16"))
+        for gpus in (first, second)
+    )
+    job = {"from_scratch": True, "data": write_rows(tmp_path / "rows.jsonl", 4, seq_len=SEQ_LEN)}
+    job |= {"learning_rate": 1e-3, "adam_epsilon": 1e-4, "save_steps": 2, "resume": True}
+    unbroken = tmp_path / "unbroken"
+    finish(saving.start("train", **job, output_dir=unbroken))
+    moved = shutil.copytree(unbroken, tmp_path / "moved")
+    for name in ("final", "checkpoint-4"):
+        shutil.rmtree(moved / name)
+    assert "checkpoint-2" in finish(resuming.start("train", **job, output_dir=moved))
+
+    losses = [[line["loss"] for line in metrics(folder)] for folder in (moved, unbroken)]
+    assert len(losses[0]) == 4 and losses[0] == pytest.approx(losses[1], rel=1e-3)
+    # The two round differently. Moments that had been lost would be wrong by half.
+    ours, theirs = (state(folder / "checkpoint-4") for folder in (moved, unbroken))
+    errors = [relative_error(ours[key], theirs[key]) for key in ours if "second_moment" in key]
+    assert statistics.median(errors) < 0.05

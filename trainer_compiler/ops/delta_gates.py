@@ -17,10 +17,10 @@ from trainer_compiler.ops.implementation import (
     ceil_div,
     implements,
 )
+from trainer_runtime.tensor import Tensor
 
 HEADER = "portable/delta_gates.cuh"
 THREADS = 256
-STRIP = 32  # tokens whose share of the weights' gradients one thread sums
 
 
 def _softplus(x: np.ndarray) -> np.ndarray:
@@ -76,39 +76,46 @@ class DeltaGatesBackward(Operator):
 
 class _PortableGates(Implementation[Op]):
     tier = "portable"
+    strip: int  # tokens per thread
 
     def obstacle(self) -> str | None:
         return None if self.inputs[0].dtype == "bf16" else "the gates take bf16"
 
     def kernel(self, function: str) -> Kernel:
-        return Kernel(
-            HEADER, f"delta_gates::{function}", {"heads": self.inputs[1].size, "strip": STRIP}, THREADS
-        )
+        config = {"heads": self.inputs[1].size, "strip": self.strip}
+        return Kernel(HEADER, f"delta_gates::{function}", config, THREADS)
+
+    @property
+    def strips(self) -> int:
+        return ceil_div(self.inputs[0].shape[0], self.strip)
+
+    def walk(self, function: str, **arguments: Tensor) -> Call:
+        blocks = ceil_div(self.strips * self.inputs[1].size, THREADS)
+        return self.kernel(function).launch(blocks, **arguments, tokens=self.inputs[0].shape[0])
 
 
 @implements(DeltaGates)
 class PortableDeltaGates(_PortableGates[DeltaGates]):
+    strip = 8
+
     def calls(self, inputs: Tensors, outputs: Tensors, workspace: Tensors) -> Sequence[Call]:
         (ba, a_log, dt_bias), (beta, g) = inputs, outputs
-        operands = {"ba": ba, "a_log": a_log, "dt_bias": dt_bias, "beta": beta, "g": g}
-        return [self.kernel("forward").launch(ceil_div(g.size, THREADS), **operands, tokens=g.shape[0])]
+        return [self.walk("forward", ba=ba, a_log=a_log, dt_bias=dt_bias, beta=beta, g=g)]
 
 
 @implements(DeltaGatesBackward)
 class PortableDeltaGatesBackward(_PortableGates[DeltaGatesBackward]):
+    strip = 16
+
     def workspace(self) -> Sequence[Type]:
-        tokens, columns = self.inputs[0].shape
-        return (Type("f32", (ceil_div(tokens, STRIP), columns)),)
+        return (Type("f32", (self.strips, self.inputs[0].shape[1])),)
 
     def calls(self, inputs: Tensors, outputs: Tensors, workspace: Tensors) -> Sequence[Call]:
         (ba, a_log, dt_bias, dbeta, dg), (dba, da_log, ddt_bias), (partial_sums,) = inputs, outputs, workspace
-        (tokens, heads), strips = dg.shape, partial_sums.shape[0]
         operands = {"ba": ba, "a_log": a_log, "dt_bias": dt_bias, "dbeta": dbeta, "dg": dg, "dba": dba}
         return [
-            self.kernel("backward").launch(
-                ceil_div(strips * heads, THREADS), **operands, partial_sums=partial_sums, tokens=tokens
-            ),
+            self.walk("backward", **operands, partial_sums=partial_sums),
             self.kernel("sum_strips").launch(
-                2 * heads, partial_sums=partial_sums, da_log=da_log, ddt_bias=ddt_bias, strips=strips
+                ba.shape[1], partial_sums=partial_sums, da_log=da_log, ddt_bias=ddt_bias, strips=self.strips
             ),
         ]
