@@ -1,6 +1,7 @@
 """Memory-bound kernels on tensors of more than 2^31 elements, where a 32-bit offset would wrap.
 
 Inputs repeat with a short period, so the end of a result must have the bits of its beginning.
+A test takes tens of gigabytes of host memory.
 """
 
 import numpy as np
