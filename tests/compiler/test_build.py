@@ -10,7 +10,7 @@ from pathlib import Path
 import pytest
 
 from tests.conftest import has_gpu
-from tests.support.models import build_package, contents, run_python
+from tests.support.models import build_package, run_python
 from tests.support.shared import ROOT
 from trainer_compiler.cli import main
 from trainer_compiler.emit import nvcc
@@ -32,6 +32,11 @@ def command(capsys, tmp_path, monkeypatch):
         return exit.value.code, *capsys.readouterr()
 
     return run
+
+
+def contents(folder):
+    files = (path for path in folder.rglob("*") if path.is_file() and "__pycache__" not in path.parts)
+    return {path.relative_to(folder).as_posix(): path.read_bytes() for path in files}
 
 
 @pytest.fixture(scope="module")

@@ -10,11 +10,10 @@ import tomllib
 import pytest
 
 from tests.support.corpora import short_chat, write_tokenizer
-from tests.support.models import build_package, contents
-from tests.support.runs import HYBRID, write_source
+from tests.support.models import build_package
+from tests.support.runs import HYBRID, files, metrics, write_source
 from tests.support.shared import ROOT
 from trainer_runtime.cache import CACHE_VARIABLE
-from trainer_runtime.training.metrics import read_records
 
 pytestmark = pytest.mark.slow
 
@@ -58,7 +57,7 @@ def chat_job(folder):
 
 
 def assert_learned(folder):
-    losses = [record["loss"] for record in read_records(folder / "out/metrics.jsonl") if "loss" in record]
+    losses = [record["loss"] for record in metrics(folder / "out") if "loss" in record]
     assert losses[-1] < losses[0] - 1 and (folder / "out/final/model.safetensors").exists()
 
 
@@ -66,11 +65,11 @@ def assert_learned(folder):
 def test_the_installed_compiler_builds_the_27b_and_trains_on_chats(tmp_path, source):
     installed = Environment(tmp_path, source(tmp_path))
     installed.run("trainer-compiler", "build", "qwen3.8-27b", "--gpus=8xB200", "-o", "theirs")
-    theirs = contents(tmp_path / "theirs")
+    theirs = files(tmp_path / "theirs")
     assert any(name.endswith(".cubin") for name in theirs)
-    ours = contents(build_package("qwen3.8-27b", tmp_path / "ours", "8xB200"))
+    ours = files(build_package("qwen3.8-27b", tmp_path / "ours", "8xB200"))
     assert theirs.keys() == ours.keys()
-    if len({json.loads(files["manifest.json"])["nvcc"] for files in (ours, theirs)}) == 1:
+    if len({json.loads(built["manifest.json"])["nvcc"] for built in (ours, theirs)}) == 1:
         assert [name for name in ours if ours[name] != theirs[name]] == []
 
     model, flags = chat_job(tmp_path)

@@ -62,11 +62,6 @@ def build_package(model, folder, gpus="cpu", **flags):
     return folder
 
 
-def contents(folder):
-    files = (path for path in folder.rglob("*") if path.is_file() and "__pycache__" not in path.parts)
-    return {path.relative_to(folder).as_posix(): path.read_bytes() for path in files}
-
-
 def run_python(*arguments, check=True, **options):
     """Runs `python ARGUMENTS`, such as a package and its command, and captures what it says."""
     result = subprocess.run([sys.executable, *map(str, arguments)], capture_output=True, text=True, **options)
