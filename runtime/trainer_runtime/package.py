@@ -7,7 +7,7 @@ from functools import cached_property
 from pathlib import Path
 
 from trainer_runtime import program_file
-from trainer_runtime.manifest import verify_package
+from trainer_runtime.manifest import Manifest, verify_package
 from trainer_runtime.program import Program
 from trainer_runtime.rank import References
 
@@ -19,6 +19,11 @@ class Package:
     command: str = "python DIR"  # how the user started it, for messages
 
     @cached_property
+    def manifest(self) -> Manifest:
+        """Given only once the files have matched its checksums."""
+        return verify_package(self.folder)
+
+    @cached_property
     def program(self) -> Program:
-        verify_package(self.folder)
+        _ = self.manifest  # a damaged Program may well load
         return program_file.load(self.folder)

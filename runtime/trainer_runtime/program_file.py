@@ -34,8 +34,13 @@ def require_known_format(version: object) -> None:
 
 
 def loads(text: str) -> Program:
-    require_known_format(json.loads(text)["format_version"])
-    program: Program = json.loads(text, object_hook=_decode)["program"]
+    try:
+        document = json.loads(text, object_hook=_decode)
+    except (KeyError, TypeError):  # an unknown class or field, for which another format is the likely cause
+        require_known_format(json.loads(text)["format_version"])
+        raise
+    require_known_format(document["format_version"])
+    program: Program = document["program"]
     return program
 
 

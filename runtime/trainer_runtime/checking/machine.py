@@ -11,7 +11,6 @@ from trainer_runtime import __version__
 from trainer_runtime.checking.findings import Finding
 from trainer_runtime.devices.host_memory import require_host_memory
 from trainer_runtime.free_memory import free_host_bytes
-from trainer_runtime.manifest import verify_package
 from trainer_runtime.package import Package
 from trainer_runtime.program import Gemm, Program, RaggedAttention
 
@@ -19,7 +18,7 @@ from trainer_runtime.program import Gemm, Program, RaggedAttention
 def check_package(package: Package) -> Iterator[Finding]:
     system = f"Python {platform.python_version()}, NumPy {np.__version__}, {platform.platform()}"
     yield Finding("ok", "runtime", f"{__version__} on {system}")
-    manifest, job = verify_package(package.folder), package.program.job
+    manifest, job = package.manifest, package.program.job
     built = f"{package.program.model.name} for {job.ranks}x{job.card}, {job.seq_len} tokens, {job.precision}"
     nvcc = f", nvcc {manifest.nvcc}" if manifest.nvcc else ""
     yield Finding("ok", "package", f"{built}{nvcc}; its checksums match")
