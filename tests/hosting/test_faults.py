@@ -119,6 +119,11 @@ def test_supervised_processes_give_their_results():
     assert list(map(tuple, json.loads(output))) == expected_once(3)
 
 
+def test_a_timeout_may_be_longer_than_a_thread_can_wait():
+    status, _, errors = finish(start("--processes", "--timeout", 2 * threading.TIMEOUT_MAX))
+    assert (status, errors) == (0, "")
+
+
 @pytest.mark.parametrize(
     ("fault", "message"),
     [

@@ -33,7 +33,7 @@ class Link:
     def flush(self, seconds: float = FLUSH_SECONDS) -> None:
         """Sends what is queued, and nothing after it."""
         self._outbox.put(None)
-        self._writer.join(seconds)
+        self._writer.join(min(seconds, threading.TIMEOUT_MAX))
 
     def _write(self) -> None:
         with suppress(OSError):  # the reader reports a lost connection
