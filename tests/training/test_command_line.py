@@ -66,6 +66,14 @@ def test_a_dry_run_forecasts_and_neither_loads_nor_writes(job, monkeypatch):
     assert not result.stderr and not job["output_dir"].exists()
 
 
+def test_the_forecast_counts_no_more_checkpoints_than_updates(job):
+    def disk_needed(**flags):
+        result = trainer().run("train", **job, **flags, save_total_limit=0, dry_run=True).succeeded()
+        return re.search(r"Disk: +(.*) needed", result.stdout)[1]
+
+    assert disk_needed(save_minutes=1e-9) == disk_needed(save_steps=1)
+
+
 def test_the_row_length_suggested_for_a_short_run_gives_enough_updates(job):
     write_records(job["data"], [{"input_ids": [1, 2, 3, 4]}] * 200)
     warning = trainer(seq_len=128).run("train", **job, dry_run=True).succeeded().stderr
@@ -92,6 +100,7 @@ def test_the_row_length_suggested_for_a_short_run_gives_enough_updates(job):
         ({"eval_steps": 2}, "--eval-data"),
         ({"eval_fraction": 0.1, "eval_data": "x"}, "only one"),
         ({"config": "absent.yaml"}, "absent.yaml"),
+        ({"config": "~no-such-user/run.yaml"}, "Cannot read ~no-such-user/run.yaml"),
     ],
     ids=str,
 )

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import difflib
 import json
+import os
 import re
 import tomllib
 from collections.abc import Callable, Iterable
@@ -58,7 +59,7 @@ def _apply(ctx: click.Context, this: click.Parameter, name: str | None) -> None:
         if spelling.startswith("--")
     }
     defaults: dict[str, Any] = {}
-    for key, value in _read(Path(name).expanduser()):
+    for key, value in _read(Path(os.path.expanduser(name))):
         option = options.get(_plain(key))
         if option is None or option.name is None:
             raise UserError(

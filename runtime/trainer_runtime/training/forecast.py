@@ -92,7 +92,8 @@ class Forecast:
     def _count_saves(self) -> int:
         options = self._run.options
         if options.save_steps is None:
-            return 1 + int(self._seconds() / (60 * options.save_minutes))
+            by_the_clock = 1 + self._seconds() / (60 * options.save_minutes)
+            return int(min(by_the_clock, self._updates)) or 1  # a run saves only between updates
         return math.ceil(self._updates / (options.save_steps or math.inf)) or 1
 
     def _least_bytes(self) -> int:
