@@ -109,6 +109,7 @@ def test_a_wrong_collective_is_named(monkeypatch):
     monkeypatch.setattr(on_cpu, "_sum_in_order", lambda parts: parts[0])
     result = larger().run("check")
     assert result.status == 1 and "reduce_scatter gave wrong values" in result.stdout
+    assert "NCCL" not in result.stdout  # which a CPU package does not use
 
 
 def test_a_damaged_package_is_named(tmp_path):

@@ -60,11 +60,13 @@ def _try(
         if optional:
             yield Finding("warning", subject, f"{error} Train without --threads.")
         else:
-            yield Finding("FAILED", subject, f"{error} {_avoidance(package, ranks, hosting)}")
+            yield Finding("FAILED", subject, f"{error} {_avoidance(package, ranks, hosting)}".rstrip())
 
 
 def _avoidance(package: Package, ranks: int, hosting: Hosting) -> str:
-    if package.program.job.architecture != "cpu" and find_place() is None:
+    if package.program.job.architecture == "cpu":
+        return ""
+    if find_place() is None:
         with suppress(UserError):
             _round_trip(package, ranks, replace(hosting, cuda_graphs=False))
             return f"Graphs are at fault. Run `{package.command} train --no-cuda-graphs --skip-check`."

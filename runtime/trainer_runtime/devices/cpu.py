@@ -31,9 +31,7 @@ class CpuRank:
         debug_seed: int | None = None,
     ) -> None:
         if references is None:
-            raise UserError(
-                "The CPU device computes with the compiler's NumPy operators. Install trainer-compiler here."
-            )
+            raise UserError("The CPU device needs `references`. Pass trainer_compiler.ops.run_reference.")
         self.program, self.index = program, peers.index
         self._peers, self._transport, self._references = peers, transport, references
         self.waited_seconds = 0.0
