@@ -38,11 +38,6 @@ def finish_update(rank):
     return read_outcome(rank)
 
 
-def run_update(rank, rows, step=1, **settings):
-    run_micro_steps(rank, rows, step, **settings)
-    return finish_update(rank)
-
-
 def read_shards(rank, part="master"):
     """This rank's share of "master", "first_moment", "second_moment" or "gradient", for `assemble`."""
     return [(span.name, span.start, span.read(rank, part)) for span in held_spans(rank.program, rank.index)]

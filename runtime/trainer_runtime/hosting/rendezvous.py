@@ -1,6 +1,7 @@
 """One rank of a job that a launcher started. Rank 0 listens, and holds the coordinator.
 
-The connections carry NCCL's id at the start, and after it only signs of life and the cause of a fault.
+On GPUs the connections carry what precedes NCCL's start, and then only signs of life, the closing barriers
+and the cause of a fault. On the CPU they carry the collectives too.
 """
 
 from __future__ import annotations

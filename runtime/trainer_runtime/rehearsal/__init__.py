@@ -1,1 +1,1 @@
-"""The parts of `rehearse`: its random weights and its profile."""
+"""The parts of `rehearse`: a lone rank, its random weights, its timed steps and its profile."""
