@@ -1,4 +1,5 @@
 import json
+import os
 
 import numpy as np
 import pytest
@@ -35,6 +36,16 @@ def test_each_tensor_is_drawn_as_its_initialiser_says():
     decay = np.exp(drawn["model.layers.0.linear_attn.A_log"])
     assert (decay.min(), decay.mean(), decay.max()) == pytest.approx((0.01, 8, 16), abs=0.05)
     assert set(drawn["model.layers.0.linear_attn.dt_bias"]) == {1} and set(drawn["model.norm.weight"]) == {0}
+
+
+def test_weights_do_not_depend_on_the_number_of_threads(monkeypatch):
+    weights = RandomWeights(trainer(HYBRID).program.model, seed=0)
+
+    def drawn(threads):
+        monkeypatch.setattr(os, "sched_getaffinity", lambda _: range(threads))
+        return weights.read("lm_head.weight", 70_001, 2_000_000)
+
+    assert np.array_equal(drawn(1), drawn(16))
 
 
 @pytest.mark.parametrize("config", [LLAMA, HYBRID], ids=["llama", "hybrid"])

@@ -4,7 +4,9 @@ from __future__ import annotations
 
 import hashlib
 import json
+import os
 from collections.abc import Iterator
+from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
 
 import numpy as np
@@ -17,6 +19,7 @@ from trainer_runtime.weights.side_files import read_side_files
 
 # Each block of a tensor has its own random stream, so a rank draws only what it holds.
 _BLOCK = 1 << 16
+_MOST_THREADS = 16  # seeding a block holds the GIL, and a host's other ranks are drawing too
 _FILE_BYTES = 5_000_000_000
 _TOKEN_KEYS = ("bos_token_id", "eos_token_id", "pad_token_id")
 
@@ -48,23 +51,31 @@ class RandomWeights:
 
     def read(self, name: str, start: int, stop: int) -> np.ndarray:
         stream = int.from_bytes(hashlib.sha256(name.encode()).digest()[:16], "little")
-        blocks = [
-            _draw(self._initialisers[name], [stream, first, self._seed], min(_BLOCK, stop - first))
-            for first in range(start - start % _BLOCK, stop, _BLOCK)
-        ]
-        return np.concatenate(blocks)[start % _BLOCK :]
+        origin = start - start % _BLOCK
+        values = np.empty(stop - origin, np.float32)
+
+        def draw_block(first: int) -> None:
+            _draw(self._initialisers[name], [stream, first, self._seed], values[first - origin :][:_BLOCK])
+
+        with ThreadPoolExecutor(min(len(os.sched_getaffinity(0)), _MOST_THREADS)) as pool:
+            list(pool.map(draw_block, range(origin, stop, _BLOCK)))
+        return values[start - origin :]
 
     def read_carried(self, name: str) -> Iterator[bytes]:
         raise KeyError(name)  # every tensor is trained
 
 
-def _draw(initialiser: Initialiser, key: list[int], count: int) -> np.ndarray:
+def _draw(initialiser: Initialiser, key: list[int], block: np.ndarray) -> None:
     if initialiser.kind == "constant":
-        return np.full(count, initialiser.a, np.float32)
+        block[:] = initialiser.a
+        return
     generator = np.random.Generator(np.random.PCG64(key))
     if initialiser.kind == "normal":
-        return generator.standard_normal(count, np.float32) * initialiser.b + initialiser.a
-    return np.log(generator.uniform(initialiser.a, initialiser.b, count)).astype(np.float32)
+        generator.standard_normal(dtype=np.float32, out=block)
+        block *= initialiser.b
+        block += initialiser.a
+    else:
+        block[:] = np.log(generator.uniform(initialiser.a, initialiser.b, block.size))
 
 
 def _deal(tensors: list[TensorHeader]) -> tuple[WeightFile, ...]:
