@@ -63,6 +63,11 @@ def test_ids_are_shown_without_a_tokenizer(arguments, model):
     assert "7 8 [[9 ]]" in run(arguments([{"input_ids": [7, 8, 9], "labels": [-100, -100, 9]}])).stdout
 
 
+def test_a_text_config_that_is_no_object_is_ignored_as_by_a_build(arguments, model):
+    (model / "config.json").write_text('{"text_config": "none"}')
+    assert "1 document" in run(arguments([{"text": PROSE}])).stderr
+
+
 def test_a_model_spec_reads_bytes(arguments):
     _, *rest = arguments([{"text": "Hø"}], "--jsonl")
     result = CliRunner().invoke(make_data_command({"tiny": 256}.get), ["tiny", *rest])

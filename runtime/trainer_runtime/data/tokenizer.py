@@ -45,7 +45,9 @@ def text_settings(folder: Path) -> dict[str, Any]:
     """config.json, with the language model's part of a multimodal one at the top."""
     config = read_settings(folder, "config.json")
     nested = config.get("text_config")
-    return config | {key: value for key, value in nested.items() if value is not None} if nested else config
+    if not isinstance(nested, dict):
+        return config
+    return config | {key: value for key, value in nested.items() if value is not None}
 
 
 class Tokenizer:
