@@ -210,6 +210,13 @@ def test_a_named_encoding_serves_only_files_that_are_not_unicode(read, model):
         assert texts(read(saved, data_encoding="cp1252"), model) == ["“Tromsø”\n<|endoftext|>"]
 
 
+def test_a_named_wide_encoding_needs_its_byte_order(read, model):
+    saved = "今日は晴れです".encode("utf-16-le")  # no mark, and no zero byte to tell it by
+    with pytest.raises(UserError, match=r"data cannot be read as utf-16.*utf-16-le"):
+        read(saved, data_encoding="utf-16")
+    assert texts(read(saved, data_encoding="utf-16-le"), model) == ["今日は晴れです\n<|endoftext|>"]
+
+
 def test_folders_and_globs_are_read_in_natural_order(tmp_path):
     folder = tmp_path / "texts [copy]"
     names = ["README.md", "deep/part-1.txt", "part-2.txt", "part-10.txt"]
@@ -227,13 +234,16 @@ def test_folders_and_globs_are_read_in_natural_order(tmp_path):
     assert "1 file passed over" in load(folder, None).remarks()[0]
 
 
-def test_the_readme_of_a_data_set_is_not_data(tmp_path, model):
+@pytest.mark.parametrize("pattern", ["", "**"], ids=["folder", "glob"])
+def test_the_readme_of_a_data_set_is_not_data(tmp_path, model, pattern):
     (tmp_path / "README.md").write_text("# A data set\n")
     (tmp_path / "dataset_info.json").write_text('{"splits": {}}')
-    (tmp_path / "train.parquet").write_bytes(parquet([{"text": "The data."}]))
-    corpus = load(tmp_path, model)
+    (tmp_path / "data").mkdir()
+    (tmp_path / "data/figure.png").write_bytes(b"\x89PNG\r\n")
+    (tmp_path / "data/train.parquet").write_bytes(parquet([{"text": "The data."}]))
+    corpus = load(tmp_path / pattern, model)
     assert texts(corpus, model) == ["The data.<|endoftext|>"]
-    assert "2 files passed over" in corpus.remarks()[0]
+    assert "3 files passed over" in corpus.remarks()[0]
 
 
 def test_what_cannot_be_read_is_named(tmp_path):

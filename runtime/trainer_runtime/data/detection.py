@@ -52,7 +52,13 @@ def detect(path: Path, legacy_encoding: str | None) -> tuple[Kind, str]:
     encoding = streams.unicode_encoding(head)
     if legacy_encoding and encoding == "utf-8" and not streams.is_utf8(path):
         encoding = legacy_encoding
-    text = streams.decode(io.BytesIO(head), encoding).read().lstrip("\ufeff \t\n")
+    try:
+        text = streams.decode(io.BytesIO(head), encoding).read().lstrip("\ufeff \t\n")
+    except UnicodeError as error:  # utf-16 and utf-32 insist on a byte-order mark
+        raise UserError(
+            printable(f"{path} cannot be read as {encoding} ({error}). ")
+            + "Give another --data-encoding, such as utf-16-le or cp1252."
+        ) from error
     if _looks_like_json(text, is_named_json(path)):
         return "json", encoding
     if len(re.findall("[\0-\x08]", text)) > 1 + len(text) // 100:

@@ -35,9 +35,13 @@ def find_files(
     files: list[DataFile] = []
     passed_over: list[Path] = []
     for argument in (os.fspath(it) for it in arguments):
-        found: dict[Path, DataFile] = {}  # `**` matches a folder and also what is in it
+        found: dict[Path, DataFile] = {}  # a glob may match a file more than once
+        folders: set[Path] = set()
         for path in _matches(argument):
+            if not folders.isdisjoint(path.parents):  # `**` matches a folder and also what is in it
+                continue
             if path.is_dir():
+                folders.add(path)
                 found |= {file.path: file for file in _in_folder(path, legacy_encoding, passed_over)}
                 continue
             try:
