@@ -5,17 +5,20 @@ import os
 import shutil
 import subprocess
 import sys
+from functools import partial
 from pathlib import Path
 
 import pytest
 
 from tests.conftest import has_gpu
 from tests.support.models import build_package, run_python
+from tests.support.reports import run_compiler
+from tests.support.runs import files
 from tests.support.shared import ROOT
-from trainer_compiler.cli import main
 from trainer_compiler.emit import nvcc
 from trainer_compiler.emit.folder import is_intact, write_folder
 from trainer_runtime import program_file
+from trainer_runtime.command import COMMAND_VARIABLE
 from trainer_runtime.errors import UserError
 
 TINY = ("tiny-hybrid", "--seq-len", "64")
@@ -25,18 +28,7 @@ TINY = ("tiny-hybrid", "--seq-len", "64")
 def command(capsys, tmp_path, monkeypatch):
     """Runs the command line in an empty folder, and returns its status, stdout and stderr."""
     monkeypatch.chdir(tmp_path)
-
-    def run(*arguments):
-        with pytest.raises(SystemExit) as exit:
-            main(list(map(str, arguments)))
-        return exit.value.code, *capsys.readouterr()
-
-    return run
-
-
-def contents(folder):
-    files = (path for path in folder.rglob("*") if path.is_file() and "__pycache__" not in path.parts)
-    return {path.relative_to(folder).as_posix(): path.read_bytes() for path in files}
+    return partial(run_compiler, capsys)
 
 
 @pytest.fixture(scope="module")
@@ -74,7 +66,7 @@ def test_builds_are_reproducible(tmp_path):
         run_python(
             "-m", "trainer_compiler", "build", *TINY, *flags, env=os.environ | {"PYTHONHASHSEED": seed}
         )
-    assert contents(tmp_path / "a") == contents(tmp_path / "b")
+    assert files(tmp_path / "a") == files(tmp_path / "b")
 
 
 def test_the_cache_spares_nvcc_until_a_header_changes(tmp_path, monkeypatch):
@@ -137,7 +129,7 @@ def test_a_foreign_folder_is_never_overwritten(tmp_path):
     (tmp_path / "manifest.json").write_text('{"sha256": {}}')
     with pytest.raises(UserError, match="no build wrote"):
         write_folder(tmp_path, {"a": b"1"})
-    assert contents(tmp_path) == {"manifest.json": b'{"sha256": {}}'}
+    assert files(tmp_path) == {"manifest.json": b'{"sha256": {}}'}
 
 
 def test_a_rebuild_drops_its_old_files_and_keeps_the_users(tmp_path):
@@ -147,7 +139,7 @@ def test_a_rebuild_drops_its_old_files_and_keeps_the_users(tmp_path):
     for name in ("run/weights", "kernels/notes", "gone/notes"):
         (folder / name).write_bytes(b"mine")
     write_folder(folder, {"kernels/new": b"2"})
-    assert set(contents(folder)) == {
+    assert set(files(folder)) == {
         "manifest.json",
         "kernels/new",
         "run/weights",
@@ -163,7 +155,7 @@ def test_a_rebuild_drops_its_old_files_and_keeps_the_users(tmp_path):
 def test_a_failed_write_leaves_the_previous_package_whole(tmp_path, monkeypatch, failing):
     folder = tmp_path / "package"
     write_folder(folder, {"a": b"1", "b": b"2"})
-    before, real, calls = contents(folder), getattr(Path, failing), []
+    before, real, calls = files(folder), getattr(Path, failing), []
 
     def fails_the_second_time(*arguments):
         calls.append(arguments)
@@ -174,7 +166,7 @@ def test_a_failed_write_leaves_the_previous_package_whole(tmp_path, monkeypatch,
     monkeypatch.setattr(Path, failing, fails_the_second_time)
     with pytest.raises(OSError, match="No space"):
         write_folder(folder, {"a": b"3", "b": b"4"})
-    assert contents(folder) == before
+    assert files(folder) == before
     assert list(tmp_path.iterdir()) == [folder]
 
 
@@ -220,3 +212,15 @@ def test_train_builds_once_and_takes_both_sets_of_flags(tmp_path):
     assert "Building" in said and first["learning_rate"] == 3e-3 and 3 * 64 < first["num_tokens"] <= 4 * 64
     assert "Building" not in train("tiny-hybrid", "b", "--from-scratch")[0]
     assert train(tmp_path / "a" / "final", "c")[1]["loss"] < first["loss"] - 0.3
+
+
+def test_train_builds_again_where_the_cached_package_is_damaged(command, monkeypatch):
+    monkeypatch.setenv("TRAINER_COMPILER_CACHE", "cache")
+    monkeypatch.setenv(COMMAND_VARIABLE, "")  # so that what `train` sets is undone
+    monkeypatch.setattr(os, "execv", lambda *_: None)
+    flags = "--gpus", "cpu", "--from-scratch", "--data", ROOT / "README.md", "--output-dir", "out"
+    assert command("train", *TINY, *flags)[0] == 0
+    (manifest,) = Path("cache").glob("packages/*/manifest.json")
+    os.truncate(manifest, 100)
+    assert command("train", *TINY, *flags)[0] == 0
+    assert is_intact(manifest.parent)

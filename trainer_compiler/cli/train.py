@@ -5,6 +5,7 @@ from __future__ import annotations
 import fcntl
 import hashlib
 import os
+import shutil
 import sys
 from pathlib import Path
 from typing import Any
@@ -90,5 +91,6 @@ def _cached_build(job: JobSpec) -> Path:
             from trainer_compiler import pipeline
 
             click.echo(f"Building {job.slug} in {folder}", err=True)
+            shutil.rmtree(folder, ignore_errors=True)  # with a damaged manifest, a build would refuse it
             pipeline.build(job, folder, tuning)
     return folder
