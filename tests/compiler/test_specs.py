@@ -9,7 +9,7 @@ from trainer_compiler.assets import HARDWARE_SPECS, MODEL_SPECS
 from trainer_compiler.models import define
 from trainer_compiler.spec import bundled_models, load_model, make_job, parse_gpus
 from trainer_compiler.spec.job import parse_size
-from trainer_compiler.spec.model_sources import model_from_config
+from trainer_compiler.spec.model_sources import model_from_config, names_checkpoint
 from trainer_runtime.errors import UserError
 
 TINY = (MODEL_SPECS / "tiny-hybrid.toml").read_text()
@@ -116,6 +116,14 @@ def test_a_card_of_ones_own(tmp_path):
     (tmp_path / "mine.toml").write_text(spec.replace("matmul = { estimated", "matmul = { guessed"))
     with pytest.raises(UserError, match="matmul: give a rate as"):
         parse_gpus(f"2x{tmp_path}/mine.toml")
+
+
+def test_a_tilde_that_names_no_user_is_part_of_the_path():
+    assert names_checkpoint("~models/mine")
+    with pytest.raises(UserError, match="no folder '~models/mine'"):
+        load_model("~models/mine")
+    with pytest.raises(UserError, match="Cannot read ~cards/mine"):
+        parse_gpus("2x~cards/mine.toml")
 
 
 def test_sizes():

@@ -48,7 +48,7 @@ def bundled_hardware() -> list[HardwareSpec]:
 
 def load_hardware(name: str) -> HardwareSpec:
     if name.lower().endswith(".toml"):
-        return _read(Path(name).expanduser())
+        return _read(Path(os.path.expanduser(name)))
     cards = bundled_hardware()
     for card in cards:
         if card.name.lower() == name.lower():

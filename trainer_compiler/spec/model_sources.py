@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import os
 from dataclasses import replace
 from pathlib import Path
 from typing import Any
@@ -30,7 +31,7 @@ def bundled_models() -> list[str]:
 
 
 def load_model(name: str) -> ModelSpec:
-    path = Path(name).expanduser()
+    path = Path(os.path.expanduser(name))
     if _is_bundled(name):
         return _from_spec_file(MODEL_SPECS / f"{name.lower()}.toml")
     if path.suffix.lower() == ".toml":
@@ -49,7 +50,8 @@ def load_model(name: str) -> ModelSpec:
 
 def names_checkpoint(name: str) -> bool:
     """Whether the model is named by something that also has weights: a folder or a hub id."""
-    return not (_is_bundled(name) or name.lower().endswith(".toml") or Path(name).expanduser().is_file())
+    is_file = os.path.isfile(os.path.expanduser(name))
+    return not (_is_bundled(name) or name.lower().endswith(".toml") or is_file)
 
 
 def model_from_config(config: dict[str, Any], name: str, source: str = "config.json") -> ModelSpec:
