@@ -41,7 +41,7 @@ class Aliasing:
             new, old = node.outputs[output], node.inputs[source]
             if new in taken or old in taken or new.type != old.type or not self._expires(old, index):
                 continue
-            if sum(self._whole(value) is old for value in node.inputs) == 1:
+            if sum(whole_of(self.graph, value) is old for value in node.inputs) == 1:
                 self._replaces[new] = self.original(old)
                 taken |= {new, old}
 
@@ -63,16 +63,18 @@ class Aliasing:
                     return set(join.inputs)
         return set()
 
-    def _whole(self, value: Value) -> Value:
-        while (producer := self.graph.producers.get(value)) and isinstance(producer.operator, View):
-            value = producer.inputs[0]
-        return value
-
     def _expires(self, value: Value, index: int) -> bool:
         """Whether `value` owns its bytes, and the node at `index` is the last to need them."""
         original = self.original(value)
-        owner = original in self.graph.producers and self._whole(original) is original
+        owner = original in self.graph.producers and whole_of(self.graph, original) is original
         return owner and self._free_after[value] == index
+
+
+def whole_of(graph: Graph, value: Value) -> Value:
+    """The value itself, or the outermost one that it is a view of."""
+    while (producer := graph.producers.get(value)) and isinstance(producer.operator, View):
+        value = producer.inputs[0]
+    return value
 
 
 def parts_of(node: Node) -> Sequence[Value]:

@@ -16,6 +16,7 @@ from trainer_compiler.ops.matmul import Matmul
 from trainer_compiler.ops.views import Assembly, View
 from trainer_compiler.passes.fusion import without_unread_gate_up
 from trainer_compiler.passes.rematerialise import Choice, rematerialise
+from trainer_compiler.plan.aliasing import whole_of
 from trainer_compiler.plan.cost import CostModel
 from trainer_compiler.plan.schedule import Schedule, schedule
 from trainer_compiler.plan.storage import stored_bytes
@@ -75,7 +76,7 @@ class Analysis:
         for node in graph.nodes:
             if not isinstance(node.operator, View):
                 for value in node.inputs:
-                    self._readers[self._whole(value)].append(node)
+                    self._readers[whole_of(graph, value)].append(node)
         self._items: dict[str, Item] = {}
         self._steps: dict[str, Step] = {}
         self._open: list[Value] = []
@@ -89,11 +90,6 @@ class Analysis:
         by_value = self._settled | {value: choices[value.name] for value in self._open}
         return without_unread_gate_up(rematerialise(self.graph, by_value))
 
-    def _whole(self, value: Value) -> Value:
-        while (producer := self.graph.producers.get(value)) and isinstance(producer.operator, View):
-            value = producer.inputs[0]
-        return value
-
     def _add(self, node: Node) -> None:
         block, last = self._blocks[node.block], len(self._blocks) - 1
         if block == last:
@@ -102,7 +98,7 @@ class Analysis:
             self._settled |= dict.fromkeys(node.outputs, choice)
             return
         step = self._steps.setdefault(node.outputs[0].name, Step())
-        step.inputs.update(name for v in node.inputs if (name := self._whole(v).name) in self._items)
+        step.inputs.update(name for v in node.inputs if (name := whole_of(self.graph, v).name) in self._items)
         if stream_of(node) == "collective":
             step.seconds += self._cost.interference(node)
             step.collective_seconds += self._cost.seconds(node)
