@@ -26,14 +26,14 @@ def backward(model, rows):
     return total / targets
 
 
-def adamw(parameters, learning_rate, adam_epsilon=1e-8):
+def adamw(parameters, learning_rate):
     """With our defaults."""
     parameters = list(parameters)
     groups = [
         {"params": [p for p in parameters if p.dim() >= 2], "weight_decay": 0.1},
         {"params": [p for p in parameters if p.dim() < 2], "weight_decay": 0.0},
     ]
-    return torch.optim.AdamW(groups, lr=learning_rate, betas=(0.9, 0.95), eps=adam_epsilon)
+    return torch.optim.AdamW(groups, lr=learning_rate, betas=(0.9, 0.95), eps=1e-8)
 
 
 def weights(model):
