@@ -47,7 +47,7 @@ class Cubin:
 
 
 def find_nvcc() -> Nvcc:
-    """The machine's own nvcc if it is new enough, or else the one from NVIDIA's Python package."""
+    """The machine's own nvcc if it is of CUDA_MAJOR, or else the one from NVIDIA's Python package."""
     refused = []
     for path in _candidates():
         try:
