@@ -44,20 +44,16 @@ def test_warpgroup_products_in_every_layout_and_swizzle(
 
 @on_both_backends
 @pytest.mark.parametrize("mn_major", [False, True])
-def test_unswizzled_operands_and_bulk_copies(backend, mn_major):
+def test_unswizzled_operands_and_bulk_loads(backend, mn_major):
     rng = np.random.default_rng(0)
     a, b = normal(rng, 64, 16), normal(rng, 32, 16)
     order = (0, 2, 3, 1) if mn_major else (0, 2, 1, 3)
     blocks = [x.reshape(-1, 8, 2, 8).transpose(order).ravel() for x in (a, b)]
     kernel = probe_kernel("sm90.cuh", "unswizzled_product", 128, {"mn_major": mn_major}, shared_bytes=4096)
-    out, copy = run_probe(
-        backend,
-        blocks,
-        [Type("f32", (64, 32)), Type("bf16", (a.size,))],
-        lambda a, b, out, copy: kernel.launch(1, a=a, b=b, out=out, copy=copy),
+    (out,) = run_probe(
+        backend, blocks, [Type("f32", (64, 32))], lambda a, b, out: kernel.launch(1, a=a, b=b, out=out)
     )
     assert_close(out, a.astype("f8") @ b.astype("f8").T, 1e-6)
-    assert_close(copy, blocks[0], 0)
 
 
 @on_both_backends

@@ -32,18 +32,6 @@ TC_DEVICE float reciprocal(float x) {
   return x;
 }
 
-// Good to 2^-11 only.
-TC_DEVICE float tanh(float x) {
-  asm("tanh.approx.f32 %0, %0;" : "+f"(x));
-  return x;
-}
-
-TC_DEVICE uint32_t round_to_tf32(float x) {
-  uint32_t bits;
-  asm("cvt.rna.tf32.f32 %0, %1;" : "=r"(bits) : "f"(x));
-  return bits;
-}
-
 // d[16, 8] += a[16, 16] @ b[16, 8]. With g = lane / 4 and t = lane % 4, a lane holds
 //   a[i]: row g + 8 (i % 2), columns 2t + 8 (i / 2) and the next
 //   b[i]: rows 2t + 8i and the next, column g
@@ -87,19 +75,11 @@ TC_DEVICE uint32_t transpose_8x8(uint32_t pair) {
   return pair;
 }
 
-// Starts a copy of 4, 8 or 16 aligned bytes to shared memory. Unless `valid`, it reads nothing and
-// writes zeros.
-template <int Bytes = 16>
+// Starts a copy of 16 aligned bytes to shared memory. Unless `valid`, it reads nothing and writes zeros.
 TC_DEVICE void cp_async(void* shared, const void* global, bool valid = true) {
-  if constexpr (Bytes == 16) {
-    asm volatile("cp.async.cg.shared.global [%0], [%1], 16, %2;" ::"r"(shared_address(shared)), "l"(global),
-                 "r"(valid ? 16 : 0)
-                 : "memory");
-  } else {
-    asm volatile("cp.async.ca.shared.global [%0], [%1], %2, %3;" ::"r"(shared_address(shared)), "l"(global),
-                 "n"(Bytes), "r"(valid ? Bytes : 0)
-                 : "memory");
-  }
+  asm volatile("cp.async.cg.shared.global [%0], [%1], 16, %2;" ::"r"(shared_address(shared)), "l"(global),
+               "r"(valid ? 16 : 0)
+               : "memory");
 }
 
 TC_DEVICE void cp_async_commit() { asm volatile("cp.async.commit_group;" ::: "memory"); }

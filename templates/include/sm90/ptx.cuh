@@ -162,12 +162,6 @@ TC_DEVICE void bulk_load(void* shared, const void* global, int bytes, uint64_t* 
                : "memory");
 }
 
-TC_DEVICE void bulk_store(void* global, const void* shared, int bytes, Evict evict = Evict::normal) {
-  asm volatile("cp.async.bulk.global.shared::cta.bulk_group.L2::cache_hint [%0], [%1], %2, %3;" ::"l"(global),
-               "r"(shared_address(shared)), "r"(bytes), "l"(uint64_t(evict))
-               : "memory");
-}
-
 TC_DEVICE void tma_store_commit() { asm volatile("cp.async.bulk.commit_group;" ::: "memory"); }
 
 // Until all of this thread's groups of stores, but the newest `Pending`, have read their shared memory.

@@ -24,7 +24,6 @@ void store_remote(int* word, int value, uint64_t* barrier, int rank);
 void tma_load(void* shared, const CUtensorMap& map, int x, int y, uint64_t* barrier, uint32_t blocks);
 void tma_store(const CUtensorMap& map, int x, int y, const void* shared, bool add);
 void bulk_load(void* shared, const void* global, int bytes, uint64_t* barrier);
-void bulk_store(void* global, const void* shared, int bytes);
 void tma_store_commit();
 void tma_store_wait(int pending);
 

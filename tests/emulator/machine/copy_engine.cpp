@@ -73,11 +73,6 @@ void for_each_element(const CUtensorMap& map, int x, int y, const void* shared, 
 
 size_t box_bytes(const CUtensorMap& map) { return map.box_rows * map.box_columns * map.item_bytes; }
 
-void check_bulk(const void* shared, const void* global, int bytes, Access access) {
-  if (bytes <= 0 || bytes % 16 || shared_address(shared) % 16) fail("a bulk copy is not in whole 16 bytes");
-  check_global(global, bytes, access, 16);
-}
-
 }  // namespace
 
 std::vector<Load> loads_in_flight;
@@ -143,15 +138,10 @@ void tma_store(const CUtensorMap& map, int x, int y, const void* shared, bool ad
 }
 
 void bulk_load(void* shared, const void* global, int bytes, uint64_t* barrier) {
-  check_bulk(shared, global, bytes, reads);
+  if (bytes <= 0 || bytes % 16 || shared_address(shared) % 16) fail("a bulk copy is not in whole 16 bytes");
+  check_global(global, bytes, reads, 16);
   const uint8_t* source = static_cast<const uint8_t*>(global);
   start_load(cluster_rank(), shared, {source, source + bytes}, barrier);
-}
-
-void bulk_store(void* global, const void* shared, int bytes) {
-  check_bulk(shared, global, bytes, writes);
-  start_store(shared, bytes);
-  memcpy(global, shared, bytes);
 }
 
 void tma_store_commit() { ++current->store_groups; }

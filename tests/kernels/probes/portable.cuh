@@ -46,11 +46,13 @@ template <class Config>
 TC_DEVICE void small_matrices(Matrix<const float> a, Matrix<const float> b, Matrix<float> out,
                               Matrix<bf16> flipped) {
   const int g = lane_index() / 4, t = lane_index() % 4;
+  // To nearest, because the tensor cores ignore the low 13 bits.
+  const auto tf32 = [](float x) { return __float_as_uint(x) + (1 << 12); };
   uint32_t left[4];
-  for (int i = 0; i < 4; ++i) left[i] = ptx::round_to_tf32(a.row(g + i % 2 * 8)[t + i / 2 * 4]);
+  for (int i = 0; i < 4; ++i) left[i] = tf32(a.row(g + i % 2 * 8)[t + i / 2 * 4]);
   Accumulator<16, 8> sum;
   sum.fill(0.0f);
-  ptx::mma_tf32(sum.at[0][0], left, ptx::round_to_tf32(b.row(t)[g]), ptx::round_to_tf32(b.row(t + 4)[g]));
+  ptx::mma_tf32(sum.at[0][0], left, tf32(b.row(t)[g]), tf32(b.row(t + 4)[g]));
   store(out, sum);
   const uint32_t pair = pack(b.row(g)[2 * t], b.row(g)[2 * t + 1]);
   reinterpret_cast<uint32_t*>(flipped.row(g))[t] = ptx::transpose_8x8(pair);

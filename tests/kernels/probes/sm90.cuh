@@ -50,9 +50,9 @@ TC_DEVICE void warpgroup_product(const CUtensorMap& a, const CUtensorMap& b, Mat
   }
 }
 
-// out[64, 32] = a @ b over 16 terms, from dense 8 x 8 blocks; copy = a, by way of shared memory.
+// out[64, 32] = a @ b over 16 terms, from dense 8 x 8 blocks.
 template <class Config>
-TC_DEVICE void unswizzled_product(const bf16* a, const bf16* b, Matrix<float> out, bf16* copy) {
+TC_DEVICE void unswizzled_product(const bf16* a, const bf16* b, Matrix<float> out) {
   struct Storage {
     bf16 a[64 * 16], b[32 * 16];
     sm90::Barrier landed;
@@ -75,11 +75,6 @@ TC_DEVICE void unswizzled_product(const bf16* a, const bf16* b, Matrix<float> ou
   sm90::commit_products();
   sm90::await_products<0>(sum);
   store(out.at(16 * warp_index(), 0), sum);
-  if (threadIdx.x == 0) {
-    ptx::bulk_store(copy, shared.a, sizeof shared.a);
-    ptx::tma_store_commit();
-    ptx::tma_store_wait<0>();
-  }
 }
 
 // Two blocks each send half of every [16, 32] tile of x, from row -8 on, to both, through a ring of two

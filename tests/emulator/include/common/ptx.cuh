@@ -14,12 +14,6 @@ inline float flush_subnormal(float x) { return fabsf(x) < __FLT_MIN__ ? 0.0f * x
 inline float exp2(float x) { return flush_subnormal(exp2f(x)); }
 inline float log2(float x) { return log2f(flush_subnormal(x)); }
 inline float reciprocal(float x) { return flush_subnormal(1.0f / flush_subnormal(x)); }
-// No better than the instruction promises.
-inline float tanh(float x) { return __uint_as_float((__float_as_uint(tanhf(x)) + 0x800) & 0xfffff000); }
-
-inline uint32_t round_to_tf32(float x) {
-  return x != x ? 0x7fffe000 : (__float_as_uint(x) + 0x1000) & ~0x1fff;
-}
 
 inline void mma_bf16(float (&d)[4], const uint32_t (&a)[4], uint32_t b0, uint32_t b1) {
   emulator::mma(d, a, b0, b1, false);
@@ -32,9 +26,8 @@ inline void mma_tf32(float (&d)[4], const uint32_t (&a)[4], uint32_t b0, uint32_
 inline void ldmatrix(uint32_t (&out)[4], const void* row) { emulator::ldmatrix(out, row, false); }
 inline void ldmatrix_transposed(uint32_t (&out)[4], const void* row) { emulator::ldmatrix(out, row, true); }
 
-template <int Bytes = 16>
-void cp_async(void* shared, const void* global, bool valid = true) {
-  emulator::cp_async(shared, global, Bytes, valid);
+inline void cp_async(void* shared, const void* global, bool valid = true) {
+  emulator::cp_async(shared, global, 16, valid);
 }
 
 template <int Pending>

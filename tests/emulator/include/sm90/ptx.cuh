@@ -60,10 +60,6 @@ inline void bulk_load(void* shared, const void* global, int bytes, uint64_t* bar
   emulator::bulk_load(shared, global, bytes, barrier);
 }
 
-inline void bulk_store(void* global, const void* shared, int bytes, Evict = {}) {
-  emulator::bulk_store(global, shared, bytes);
-}
-
 template <int Pending> void tma_store_wait() { emulator::tma_store_wait(Pending); }
 
 inline void wgmma_fence() {}
