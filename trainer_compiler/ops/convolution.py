@@ -17,6 +17,7 @@ from trainer_compiler.ops.implementation import (
     ceil_div,
     implements,
 )
+from trainer_compiler.ops.pointwise import FUNCTIONS
 from trainer_runtime.tensor import Tensor
 
 
@@ -31,13 +32,11 @@ def _windows(u: np.ndarray, taps: int, documents: np.ndarray) -> list[np.ndarray
     return windows
 
 
-def _convolve(windows: Sequence[np.ndarray], weight: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
-    """The convolution, and its sigmoid."""
+def _convolve(windows: Sequence[np.ndarray], weight: np.ndarray) -> np.ndarray:
     x = np.zeros_like(windows[0])
     for window, tap in zip(windows, np.ascontiguousarray(weight.T), strict=True):
         x += window * tap
-    with np.errstate(over="ignore"):
-        return x, 1 / (1 + np.exp(-x))
+    return x
 
 
 @dataclass(frozen=True)
@@ -53,8 +52,7 @@ class ConvSilu(Operator):
 
     def reference(self, inputs: Sequence[np.ndarray]) -> Sequence[np.ndarray]:
         u, weight, documents = inputs
-        x, sigmoid = _convolve(_windows(u, weight.shape[1], documents), weight)
-        return (x * sigmoid,)
+        return (FUNCTIONS["silu"](_convolve(_windows(u, weight.shape[1], documents), weight)),)
 
     def gradient(self, builder: Builder, node: Node, gradients: Gradients) -> Gradients:
         (dy,) = gradients
@@ -75,8 +73,7 @@ class ConvSiluBackward(Operator):
         u, weight, documents, dy = inputs
         taps = weight.shape[1]
         windows = _windows(u, taps, documents)
-        x, sigmoid = _convolve(windows, weight)
-        dx = dy * sigmoid * (1 + x * (1 - sigmoid))
+        dx = FUNCTIONS["silu_grad"](dy, _convolve(windows, weight))
         remaining = documents[1] - np.arange(len(u))
         du = np.zeros_like(u)
         for lag, tap in enumerate(np.ascontiguousarray(weight.T[::-1])):

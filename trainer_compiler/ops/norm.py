@@ -10,6 +10,7 @@ import numpy as np
 
 from trainer_compiler.ir import Builder, Gradients, Node, Operator, Type, require
 from trainer_compiler.ops.implementation import Call, Implementation, Kernel, Tensors, ceil_div, implements
+from trainer_compiler.ops.pointwise import sigmoid
 from trainer_compiler.ops.runs import Runs, Tuning, vector_obstacle
 from trainer_runtime.tensor import Tensor
 
@@ -117,7 +118,7 @@ class GatedRmsNorm(Norm):
     def reference(self, inputs: Sequence[np.ndarray]) -> Sequence[np.ndarray]:
         x, w, z = inputs
         y = self.normalise(x, w)
-        y *= z * _sigmoid(z)
+        y *= z * sigmoid(z)
         return (y,)
 
     def gradient(self, builder: Builder, node: Node, gradients: Gradients) -> Gradients:
@@ -140,18 +141,13 @@ class GatedRmsNormGrad(Norm):
 
     def reference(self, inputs: Sequence[np.ndarray]) -> Sequence[np.ndarray]:
         dy, x, w, z = inputs
-        sigmoid = _sigmoid(z)
-        silu = z * sigmoid
-        dz = dy * self.normalise(x, w) * (sigmoid + silu * (1 - sigmoid))
+        s = sigmoid(z)
+        silu = z * s
+        dz = dy * self.normalise(x, w) * (s + silu * (1 - s))
         return *self.differentiate(dy * silu, x, w), dz
 
     def overwritable(self, inputs: Sequence[Type]) -> Sequence[tuple[int, int]]:
         return [(0, 0), (0, 1), (2, 3)]
-
-
-def _sigmoid(z: np.ndarray) -> np.ndarray:
-    with np.errstate(over="ignore"):  # an infinite exponential gives the right limit
-        return 1 / (1 + np.exp(-z))
 
 
 class NormKernel(Implementation[Norm]):

@@ -21,18 +21,18 @@ from trainer_compiler.ops.implementation import (
 from trainer_runtime.tensor import ITEM_BYTES
 
 
-def _sigmoid(x: np.ndarray) -> np.ndarray:
-    with np.errstate(over="ignore"):
+def sigmoid(x: np.ndarray) -> np.ndarray:
+    with np.errstate(over="ignore"):  # an infinite exponential gives the right limit
         return 1 / (1 + np.exp(-x))
 
 
 def _sigmoid_grad(dy: np.ndarray, x: np.ndarray) -> np.ndarray:
-    s = _sigmoid(x)
+    s = sigmoid(x)
     return dy * s * (1 - s)
 
 
 def _silu_grad(dy: np.ndarray, x: np.ndarray) -> np.ndarray:
-    s = _sigmoid(x)
+    s = sigmoid(x)
     return dy * s * (1 + x * (1 - s))
 
 
@@ -40,9 +40,9 @@ def _silu_grad(dy: np.ndarray, x: np.ndarray) -> np.ndarray:
 FUNCTIONS: dict[str, Callable[..., np.ndarray]] = {
     "add": np.add,
     "mul": np.multiply,
-    "sigmoid": _sigmoid,
+    "sigmoid": sigmoid,
     "sigmoid_grad": _sigmoid_grad,
-    "silu": lambda x: x * _sigmoid(x),
+    "silu": lambda x: x * sigmoid(x),
     "silu_grad": _silu_grad,
 }
 

@@ -11,6 +11,7 @@ from trainer_compiler.ir import Operator, Type, require
 from trainer_compiler.ops.implementation import Call, Tensors, implements
 from trainer_compiler.ops.matmul import Matmul
 from trainer_compiler.ops.matmul_sm90 import HopperProduct, tray_map
+from trainer_compiler.ops.pointwise import sigmoid
 from trainer_runtime.program import TensorMap
 from trainer_runtime.tensor import Tensor
 
@@ -36,7 +37,7 @@ class SwigluMatmul(Operator):
     def reference(self, inputs: Sequence[np.ndarray]) -> Sequence[np.ndarray]:
         (gate_up,) = FORWARD.reference(inputs)
         gate, up = np.hsplit(gate_up, 2)
-        hidden = gate * _sigmoid(gate) * up
+        hidden = gate * sigmoid(gate) * up
         return (hidden, gate_up) if self.keep_gate_up else (hidden,)
 
     def flops(self, inputs: Sequence[Type]) -> int:
@@ -59,20 +60,15 @@ class SwigluGradMatmul(Operator):
 
     def reference(self, inputs: Sequence[np.ndarray]) -> Sequence[np.ndarray]:
         (dhidden,), (gate, up) = INPUT_GRADIENT.reference(inputs[:2]), np.hsplit(inputs[2], 2)
-        sigmoid = _sigmoid(gate)
-        silu = gate * sigmoid
-        return np.hstack([dhidden * up * (sigmoid + silu * (1 - sigmoid)), dhidden * silu]), silu * up
+        s = sigmoid(gate)
+        silu = gate * s
+        return np.hstack([dhidden * up * (s + silu * (1 - s)), dhidden * silu]), silu * up
 
     def flops(self, inputs: Sequence[Type]) -> int:
         return INPUT_GRADIENT.flops(inputs)
 
     def overwritable(self, inputs: Sequence[Type]) -> Sequence[tuple[int, int]]:
         return [(0, 2)]
-
-
-def _sigmoid(x: np.ndarray) -> np.ndarray:
-    with np.errstate(over="ignore"):  # an infinite exponential gives the right limit
-        return 1 / (1 + np.exp(-x))
 
 
 def _halves(gate_up: Tensor) -> tuple[TensorMap, TensorMap]:
