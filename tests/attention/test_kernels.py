@@ -61,9 +61,8 @@ def test_results_do_not_depend_on_the_workspace(backend, tier, head_dim, group, 
 
 
 @on_both_backends
-@pytest.mark.parametrize("head_dim", [48])
-def test_the_portable_tier_takes_other_head_sizes(backend, head_dim):
-    Case.random(documents(3, 150), head_dim, group=2).check(backend, "portable")
+def test_the_portable_tier_takes_other_head_sizes(backend):
+    Case.random(documents(3, 150), 48, group=2).check(backend, "portable")
 
 
 @on_both_backends

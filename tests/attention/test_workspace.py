@@ -1,16 +1,14 @@
 """The backward pass's workspace, and addresses too far apart for 32 bits."""
 
-import mmap
 from dataclasses import replace
 
 import numpy as np
 import pytest
 
 from tests.support.attention import Case, backward_types, on_both_tiers
-from tests.support.backends import Emulator
-from tests.support.lowering import HOPPER, Lowered, candidates, lower
-from tests.support.operators import documents, type_of
-from trainer_compiler.emit.sources import Sources
+from tests.support.far_apart import run_far_apart
+from tests.support.lowering import HOPPER, candidates
+from tests.support.operators import documents
 from trainer_compiler.ops.attention import Attention, AttentionGrad
 from trainer_compiler.ops.implementation import CANDIDATES
 
@@ -43,27 +41,9 @@ def test_what_is_beyond_the_hopper_tier_falls_to_the_portable_one(head_dim, arch
         assert reason in obstacles["sm90"]
 
 
-def run_far_apart(operator, arrays, tier):
-    """With every activation a range of one matrix of 2^24 columns, whose untouched pages cost nothing."""
-    (chosen,) = candidates(operator, [type_of(array) for array in arrays], Emulator.target, tier)
-    near = lower(chosen)
-    inputs, outputs = (
-        tuple(replace(t, pitch=2**24) if t.dtype == "bf16" else t for t in tensors)
-        for tensors in (near.inputs, near.outputs)
-    )
-    sources = Sources()
-    calls = tuple(map(sources.launch, chosen.calls(inputs, outputs, near.workspace)))
-    size = max(tensor.end for tensor in (*inputs, *outputs))
-    arena = np.frombuffer(mmap.mmap(-1, size), np.uint8)
-    for tensor, array in zip(inputs, arrays, strict=True):
-        tensor.view(arena)[...] = array
-    Emulator().run(Lowered(inputs, outputs, near.workspace, calls, sources, size), arena)
-    return [tensor.view(arena).copy() for tensor in outputs]
-
-
 @on_both_tiers
-def test_rows_past_two_to_the_31_elements(tier):
+def test_rows_past_two_to_the_32_elements(tier):
     case = Case.random(documents(100, 60), 256, group=2)
-    saved = run_far_apart(Attention(256), case.inputs, tier)
-    gradients = run_far_apart(AttentionGrad(256), [*case.inputs, *saved, case.dout], tier)
+    saved = run_far_apart(Attention(256), case.inputs, "emulator", tier)
+    gradients = run_far_apart(AttentionGrad(256), [*case.inputs, *saved, case.dout], "emulator", tier)
     assert all(map(np.array_equal, [saved[0], *gradients], case.run("emulator", tier)))

@@ -5,8 +5,8 @@ from dataclasses import replace
 
 import numpy as np
 
-from tests.support.backends import Card, load_kernels, open_backend
-from tests.support.lowering import candidates, lower
+from tests.support.backends import Card, open_backend
+from tests.support.lowering import candidates, load_kernels, lower
 from tests.support.operators import type_of
 from trainer_compiler.emit.sources import Sources
 from trainer_compiler.ops.implementation import round_up
