@@ -1,5 +1,6 @@
 """Speed and peak memory of tokenizing, on corpora made by repeating a sample file.
 
+\b
     python -m benchmarks.data TOKENIZER_FOLDER SAMPLE 100 1000 [--quick-tokenizer]
 
 SAMPLE is plain text or JSONL; the numbers are sizes in MB. Each measurement is a process of its own, first
@@ -21,7 +22,9 @@ import click
 from tokenizers import Regex, Tokenizer, models, pre_tokenizers
 
 from trainer_runtime.cache import CACHE_VARIABLE
+from trainer_runtime.command import run_command
 from trainer_runtime.data import load_corpus
+from trainer_runtime.errors import UserError
 
 SEQ_LEN = 32768
 ROWS_TIMED = 100
@@ -29,6 +32,8 @@ ROWS_TIMED = 100
 
 def write_quick_tokenizer(source: Path, folder: Path) -> Path:
     """Keeps the template and special tokens, but makes a token of each 32 characters: the rest is timed."""
+    if not (source / "tokenizer.json").is_file():
+        raise UserError(f"{source} has no tokenizer.json. Name a model's folder that has one.")
     tokenizer = Tokenizer(models.WordLevel({"?": 0}, unk_token="?"))
     tokenizer.pre_tokenizer = pre_tokenizers.Split(Regex(r"[\s\S]{1,32}"), "isolated")
     added = Tokenizer.from_file(str(source / "tokenizer.json")).get_added_tokens_decoder()
@@ -82,4 +87,4 @@ def main(tokenizer: Path, sample: BinaryIO, megabytes: tuple[int, ...], quick_to
 
 
 if __name__ == "__main__":
-    main()
+    run_command(main, "python -m benchmarks.data")

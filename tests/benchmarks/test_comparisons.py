@@ -83,6 +83,14 @@ def test_headline_refuses_before_it_runs_anything(arguments, message):
         headline.main(arguments, standalone_mode=False)
 
 
+@pytest.mark.parametrize("flags", [[], ["--quick-tokenizer"]])
+def test_a_folder_without_a_tokenizer_gets_a_message(request, tmp_path, flags):
+    (tmp_path / "sample.txt").write_text("Some text.")
+    finished = run_benchmark(request, "data", tmp_path, tmp_path / "sample.txt", "0", *flags, check=False)
+    assert finished.returncode == 1
+    assert "has no tokenizer.json" in finished.stderr and "Traceback" not in finished.stderr
+
+
 def test_speed_leaves_out_the_warm_up_and_skipped_updates():
     records = [{"step": step, "tokens_per_second": speed} for step, speed in enumerate([1, 10, 20, 900], 1)]
     records[-1]["skipped"] = "no targets"
