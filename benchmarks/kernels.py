@@ -152,9 +152,7 @@ def main(
     print(ROW.format(*HEADINGS))
     wrong = [name for name, case in cases.items() if not measure(bench, case, small.get(name), rounds, peers)]
     if wrong:
-        raise UserError(
-            f"Wrong results in {', '.join(wrong)}. Run their tests: `pytest -m gpu tests/kernels`."
-        )
+        raise UserError(f"Wrong results in {', '.join(wrong)}. Run the kernels' tests: `pytest -m gpu`.")
 
 
 if __name__ == "__main__":
