@@ -70,6 +70,11 @@ def cases(tokens: int) -> Iterator[Case]:
     yield Case("delta_gates/backward", DeltaGatesBackward(), [*gates, dgate, dgate])
 
     keys, values = Random((tokens, KEY_HEADS * HEAD)), Random((tokens, VALUE_HEADS * HEAD))
+    logit, per_head = Random((tokens, VALUE_HEADS)), gates[1:]
+    fused = [keys, keys, values, logit, logit, whole]
+    yield Case("delta_rule/with_gates/forward", DeltaRule(HEAD, HEAD), [*fused, *per_head])
+    yield Case("delta_rule/with_gates/backward", DeltaRuleBackward(HEAD, HEAD), [*fused, values, *per_head])
+
     beta, uniform = np.random.default_rng(0).random((2, tokens, VALUE_HEADS), np.float32)
     for name, g, documents in (
         ("whole", -0.05 * uniform, whole),

@@ -10,6 +10,7 @@ from tests.support.compare import assert_close
 from tests.support.delta_rule import (
     RAGGED,
     RESULTS,
+    TOLERANCE,
     random_inputs,
     recurrence,
     run_kernels,
@@ -21,8 +22,6 @@ from tests.support.operators import compare_output, documents, on_both_backends,
 from trainer_compiler.ir import Type
 from trainer_compiler.ops.delta_rule import DeltaRuleBackward
 
-# Each result is some four roundings to bf16 away from the inputs, at 1.7e-3 each.
-TOLERANCE = 6e-3
 A100_SHARED_BYTES = 163 << 10
 
 on_each_tier = pytest.mark.parametrize("tier", ["portable", "sm90"])

@@ -35,6 +35,13 @@ def test_the_delta_rules_gradient():
     check_gradient(DeltaRule(KEY_DIM, VALUE_DIM), list(small_inputs(documents(3, 1, 140, 9)).values())[:6])
 
 
+def test_the_delta_rules_gradient_from_logits():
+    rng, inputs = np.random.default_rng(0), small_inputs(documents(3, 1, 70, 9))
+    b, a = rng.normal(size=(2, *inputs["g"].shape))
+    arrays = [inputs["q"], inputs["k"], inputs["v"], b, a, inputs["documents"], *rng.normal(-1, size=(2, 6))]
+    check_gradient(DeltaRule(KEY_DIM, VALUE_DIM), arrays)
+
+
 def test_the_convolutions_gradient():
     rng = np.random.default_rng(0)
     check_gradient(ConvSilu(), [rng.normal(size=(20, 3)), rng.normal(size=(3, 4)), documents(1, 2, 3, 4, 10)])

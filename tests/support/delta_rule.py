@@ -7,6 +7,8 @@ from trainer_compiler.ops.delta_rule import DeltaRule, DeltaRuleBackward
 
 RESULTS = ("out", "dq", "dk", "dv", "dbeta", "dg")
 RAGGED = (1, 2, 3, 4, 63, 64, 65, 130)
+# Each result is some four roundings to bf16 away from the inputs, at 1.7e-3 each.
+TOLERANCE = 6e-3
 
 
 def random_inputs(documents, key_heads=1, value_heads=2, key_dim=128, value_dim=128, dtype="bf16", seed=0):

@@ -74,6 +74,14 @@ class DeltaGatesBackward(Operator):
         return np.hstack([db, da]), da_log.astype(ba.dtype), ddt_bias.astype(ba.dtype)
 
 
+def sum_strips(partial_sums: Tensor, da_log: Tensor, ddt_bias: Tensor) -> Call:
+    """Adds up the rows of [da_log | ddt_bias]'s partial sums."""
+    strips, columns = partial_sums.shape
+    return Kernel(HEADER, "delta_gates::sum_strips", {"heads": da_log.size}, THREADS).launch(
+        columns, partial_sums=partial_sums, da_log=da_log, ddt_bias=ddt_bias, strips=strips
+    )
+
+
 class _PortableGates(Implementation[Op]):
     tier = "portable"
     strip: int  # tokens per thread
@@ -115,7 +123,5 @@ class PortableDeltaGatesBackward(_PortableGates[DeltaGatesBackward]):
         operands = {"ba": ba, "a_log": a_log, "dt_bias": dt_bias, "dbeta": dbeta, "dg": dg, "dba": dba}
         return [
             self.walk("backward", **operands, partial_sums=partial_sums),
-            self.kernel("sum_strips").launch(
-                ba.shape[1], partial_sums=partial_sums, da_log=da_log, ddt_bias=ddt_bias, strips=self.strips
-            ),
+            sum_strips(partial_sums, da_log, ddt_bias),
         ]

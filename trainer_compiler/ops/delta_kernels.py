@@ -8,6 +8,7 @@ from typing import ClassVar, TypeVar
 
 from trainer_compiler.ir import Type
 from trainer_compiler.ops.delta_chunks import CHUNK
+from trainer_compiler.ops.delta_gates import sum_strips
 from trainer_compiler.ops.delta_rule import DeltaRule, DeltaRuleBackward
 from trainer_compiler.ops.hopper import WARPGROUP_SIZE, hopper_obstacle, tile_map
 from trainer_compiler.ops.implementation import (
@@ -26,6 +27,7 @@ Rule = TypeVar("Rule", DeltaRule, DeltaRuleBackward)
 SLICE = 64  # the value features that a block of a scan takes
 GATE_VECTORS = 8  # in a chunk's record
 KIB = 1024
+STRIPS = 2  # of a chunk, each with its own share of a_log's and dt_bias's gradients
 SQUARE_BYTES = CHUNK * CHUNK * 2
 MOST_STAGES = 3
 # The backward pass finds dbeta as (dv . errors) / beta, so it takes a lower beta, even 0, for this.
@@ -59,6 +61,10 @@ class _DeltaKernels(Implementation[Rule]):
 
     def run_pass(self, inputs: Tensors, outputs: Tensors, workspace: Tensors) -> list[Call]:
         raise NotImplementedError
+
+    @property
+    def takes_logits(self) -> bool:
+        return len(self.inputs[-1].shape) == 1
 
     @property
     def tokens(self) -> int:
@@ -100,7 +106,7 @@ class _DeltaKernels(Implementation[Rule]):
     @property
     def gradients_memory(self) -> _SharedMemory:
         stage = 2 * self.key_tile_bytes + 3 * SQUARE_BYTES + 2 * KIB
-        return _SharedMemory(stage, 2 * self.key_tile_bytes + 5 * KIB)
+        return _SharedMemory(stage, 2 * self.key_tile_bytes + (5 + ceil_div(self.group, 2)) * KIB)
 
     def obstacle(self) -> str | None:
         if self.inputs[0].dtype != "bf16":
@@ -119,7 +125,7 @@ class _DeltaKernels(Implementation[Rule]):
         passes = self.all_key_heads // self.key_heads
 
         def share(matrix: Tensor, index: int) -> Tensor:
-            width = matrix.shape[1] // passes
+            width = matrix.shape[-1] // passes
             return matrix if matrix.dtype == "i32" else matrix.columns(index * width, (index + 1) * width)
 
         return [
@@ -142,8 +148,13 @@ class _DeltaKernels(Implementation[Rule]):
     def scan(self, function: str) -> Kernel:
         return self.pipelined(function, WARPGROUP_SIZE + self.copier_threads, self.scan_memory)
 
+    def gate_arguments(self, inputs: Tensors) -> dict[str, Tensor]:
+        if not self.takes_logits:
+            return {"beta": inputs[3], "g": inputs[4]}
+        return {"b": inputs[3], "a": inputs[4], "a_log": inputs[-2], "dt_bias": inputs[-1]}
+
     def prepare(self, inputs: Tensors, workspace: Tensors, lowest_beta: float) -> Call:
-        (q, k, _, beta, g, documents), (gates, inverses, scores) = inputs[:6], workspace[:3]
+        (q, k, _, _, _, documents), (gates, inverses, scores) = inputs[:6], workspace[:3]
         shared_bytes = (51 + 2 * ceil_div(self.group, 4)) * KIB
         kernel = Kernel(
             "common/delta_prepare.cuh",
@@ -157,14 +168,13 @@ class _DeltaKernels(Implementation[Rule]):
             self.chunks * self.key_heads,
             q=q,
             k=k,
-            beta=beta,
-            g=g,
             documents=documents,
             gates=gates,
             inverses=inverses,
             scores=scores,
             tokens=self.tokens,
             lowest_beta=lowest_beta,
+            **self.gate_arguments(inputs),
         )
 
 
@@ -187,14 +197,29 @@ class _Forward(_DeltaKernels[DeltaRule]):
 
 class _Backward(_DeltaKernels[DeltaRuleBackward]):
     def workspace_for(self, records: int) -> list[Type]:
-        """Also the errors, the states and the states' gradients."""
+        """Also the errors, the states, the states' gradients, and with logits the strips' partial sums."""
         rows = records * self.operator.value_dim
         states = Type("bf16", (rows, self.operator.key_dim))
-        return [*super().workspace_for(records), Type("bf16", (rows, SLICE)), states, states]
+        sums = [Type("f32", (STRIPS * self.chunks, 2 * records // self.chunks))] if self.takes_logits else []
+        return [*super().workspace_for(records), Type("bf16", (rows, SLICE)), states, states, *sums]
+
+    def gate_gradient_arguments(
+        self, inputs: Tensors, outputs: Tensors, workspace: Tensors
+    ) -> dict[str, Tensor]:
+        if not self.takes_logits:
+            return {"dbeta": outputs[3], "dg": outputs[4]}
+        partial_sums, heads = workspace[-1], inputs[3].shape[1]
+        return {
+            "db": outputs[3],
+            "da": outputs[4],
+            **self.gate_arguments(inputs),
+            "da_log_parts": partial_sums.columns(0, heads),
+            "ddt_bias_parts": partial_sums.columns(heads, 2 * heads),
+        }
 
     def run_pass(self, inputs: Tensors, outputs: Tensors, workspace: Tensors) -> list[Call]:
         q, k, v, dout, dq, dk, dv = map(self.tiles, (*inputs[:3], inputs[6], *outputs[:3]))
-        inverses, scores, errors, states, dstates = map(self.tiles, workspace[1:])
+        inverses, scores, errors, states, dstates = map(self.tiles, workspace[1:6])
         scans = self.scan("scan_both_ways").launch(
             (self.slices, 2),
             q=q,
@@ -223,11 +248,11 @@ class _Backward(_DeltaKernels[DeltaRuleBackward]):
             documents=inputs[5],
             dq=dq,
             dk=dk,
-            dbeta=outputs[3],
-            dg=outputs[4],
             tokens=self.tokens,
+            **self.gate_gradient_arguments(inputs, outputs, workspace),
         )
-        return [self.prepare(inputs, workspace, LOWEST_BETA), scans, gradients]
+        sums = [sum_strips(workspace[-1], *outputs[5:])] if self.takes_logits else []
+        return [self.prepare(inputs, workspace, LOWEST_BETA), scans, gradients, *sums]
 
 
 class _Portable(_DeltaKernels[Rule]):

@@ -3,12 +3,13 @@
 from __future__ import annotations
 
 from collections.abc import Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 
 import numpy as np
 
 from trainer_compiler.ir import Builder, Gradients, Node, Operator, Type, require, wide
 from trainer_compiler.ops.delta_chunks import CHUNK, ChunkedDeltaRule
+from trainer_compiler.ops.delta_gates import DeltaGates, DeltaGatesBackward
 
 # What the kernels' scratch buffers may take, if one key head's fit in it. Results do not depend on it.
 WORKSPACE_BYTES = 1_500_000_000
@@ -16,10 +17,11 @@ WORKSPACE_BYTES = 1_500_000_000
 
 @dataclass(frozen=True)
 class DeltaRule(Operator):
-    """(q, k, v, beta, g, documents) -> out.
+    """(q, k, v, beta, g, documents[, a_log, dt_bias]) -> out.
 
     Per token and value head, with k at unit length, q at length key_dim^-0.5, and S zero at a document's
     start: S = exp(g) S; S += k (beta (v - S^T k))^T; out = S^T q. Consecutive value heads share a key head.
+    With a_log and dt_bias, the logits b and a take the place of beta and g, and DeltaGates is applied first.
     """
 
     key_dim: int
@@ -27,24 +29,31 @@ class DeltaRule(Operator):
     workspace_bytes: int = WORKSPACE_BYTES
 
     def infer(self, inputs: Sequence[Type]) -> Sequence[Type]:
-        q, k, v, beta, g, documents = inputs
+        q, k, v, beta, g, documents, *per_head = inputs
         require(len(q.shape) == len(v.shape) == 2, "takes matrices")
         tokens, key_heads, value_heads = q.shape[0], q.shape[1] // self.key_dim, v.shape[1] // self.value_dim
         require(q == k == Type(q.dtype, (tokens, key_heads * self.key_dim)), "q and k must be whole heads")
         require(v == Type(q.dtype, (tokens, value_heads * self.value_dim)), "v must be whole heads")
         require(value_heads % key_heads == 0, "each key head must serve as many value heads")
+        if per_head:
+            require(beta == g == Type(q.dtype, (tokens, value_heads)), "needs logits per value head")
+            beta, g = DeltaGates().infer([replace(beta, shape=(tokens, 2 * value_heads)), *per_head])
         require(beta == g == Type(wide(q.dtype), (tokens, value_heads)), "needs wide gates per value head")
         require(documents == Type("i32", (2, tokens)), "needs each token's document")
         return (v,)
 
     def reference(self, inputs: Sequence[np.ndarray]) -> Sequence[np.ndarray]:
-        return (ChunkedDeltaRule(self.key_dim, self.value_dim, inputs).output(),)
+        q, k, v, beta, g, documents, *per_head = inputs
+        if per_head:
+            beta, g = DeltaGates().reference([np.hstack([beta, g]), *per_head])
+        return (ChunkedDeltaRule(self.key_dim, self.value_dim, (q, k, v, beta, g, documents)).output(),)
 
     def gradient(self, builder: Builder, node: Node, gradients: Gradients) -> Gradients:
         dout = gradients[0]
         assert dout is not None
         backward = DeltaRuleBackward(self.key_dim, self.value_dim, self.workspace_bytes)
-        return *builder.apply(backward, *node.inputs, dout), None
+        results = builder.apply(backward, *node.inputs[:6], dout, *node.inputs[6:])
+        return *results[:5], None, *results[5:]
 
     def flops(self, inputs: Sequence[Type]) -> int:
         """Three products with the state, and the lower triangles of four within the chunk."""
@@ -54,7 +63,10 @@ class DeltaRule(Operator):
 
 @dataclass(frozen=True)
 class DeltaRuleBackward(Operator):
-    """(q, k, v, beta, g, documents, dout) -> (dq, dk, dv, dbeta, dg)."""
+    """(q, k, v, beta, g, documents, dout) -> (dq, dk, dv, dbeta, dg).
+
+    With logits for gates, a_log and dt_bias follow the inputs, and their gradients follow the outputs.
+    """
 
     key_dim: int
     value_dim: int
@@ -65,11 +77,18 @@ class DeltaRuleBackward(Operator):
         return DeltaRule(self.key_dim, self.value_dim)
 
     def infer(self, inputs: Sequence[Type]) -> Sequence[Type]:
-        require(tuple(inputs[6:]) == self.forward.infer(inputs[:6]), "dout must have the output's type")
-        return tuple(inputs[:5])
+        (out,) = self.forward.infer([*inputs[:6], *inputs[7:]])
+        require(tuple(inputs[6:7]) == (out,), "dout must have the output's type")
+        return *inputs[:5], *(weight.widened() for weight in inputs[7:])
 
     def reference(self, inputs: Sequence[np.ndarray]) -> Sequence[np.ndarray]:
-        return ChunkedDeltaRule(self.key_dim, self.value_dim, inputs[:6]).gradients(inputs[6])
+        q, k, v, b, a, documents, dout, *per_head = inputs
+        if not per_head:
+            return ChunkedDeltaRule(self.key_dim, self.value_dim, inputs[:6]).gradients(dout)
+        logits = np.hstack([b, a]), *per_head
+        dq, dk, dv, *dgates = self.reference([q, k, v, *DeltaGates().reference(logits), documents, dout])
+        dba, *dper_head = DeltaGatesBackward().reference([*logits, *dgates])
+        return dq, dk, dv, *np.hsplit(dba, 2), *dper_head
 
     def flops(self, inputs: Sequence[Type]) -> int:
         return 2 * self.forward.flops(inputs[:6])

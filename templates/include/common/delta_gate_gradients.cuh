@@ -1,9 +1,10 @@
-// dbeta and dg for one chunk of one head. A token's g is part of every decay that spans it, so its gradient
-// is the sum, over those decays, of the gradient of their logarithm. Decays that span no token never enter,
-// which keeps dg accurate even when it is many orders of magnitude below the other gradients.
+// dg for one chunk of one head. A token's g is part of every decay that spans it, so its gradient is the sum,
+// over those decays, of the gradient of their logarithm. Decays that span no token never enter, which keeps
+// dg accurate even when it is many orders of magnitude below the other gradients.
 #pragma once
 
 #include "common/delta_chunk.cuh"
+#include "common/delta_gate_forms.cuh"
 
 namespace tc::delta::differentiating {
 
@@ -69,12 +70,7 @@ struct alignas(16) GateGradients {
   float begun_within[kWarps][kChunk];
   float begun_less_ended[2][kChunk], from_start[2][kChunk];  // by warpgroup
   float across[kWarps];
-  float dbeta[kChunk];
   int starts[kChunk];
-
-  TC_DEVICE void record_dbeta(int slot, float value) {
-    if (lane_index() % 4 == 0) dbeta[lane_row(slot)] = value;
-  }
 
   // By every thread. dproducts * products is the gradient of log D_ij, which begins after j and ends at i.
   TC_DEVICE void record(DecayTerms terms, const Square& dproducts, const Square& products) {
@@ -95,8 +91,8 @@ struct alignas(16) GateGradients {
     if (lane_index() == 0) across[warp_index()] = sum;
   }
 
-  // By one warp, after a barrier. The matrices start at the chunk's first token and at the head.
-  TC_DEVICE void write(Matrix<float> dbeta_out, Matrix<float> dg, int valid_rows) const {
+  // By one warp, after a barrier.
+  TC_DEVICE void finish(Gate (&dgates)[kChunk]) const {
     const int lane = lane_index();
     float open[2], later[2], whole = 0.0f;
 #pragma unroll
@@ -116,7 +112,7 @@ struct alignas(16) GateGradients {
     for (int half = 0; half < 2; ++half) {
       const int i = half * kWarpSize + lane;
       const float from_here_on = __shfl_sync(kAllLanes, later[1 - half], kWarpSize - 1 - lane);
-      if (i < valid_rows) *dg.row(i) = open[half] + from_here_on + whole, *dbeta_out.row(i) = dbeta[i];
+      dgates[i].g = open[half] + from_here_on + whole;
     }
   }
 };

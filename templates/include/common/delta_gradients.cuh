@@ -23,6 +23,7 @@ struct Storage {
   KeyTile<Config> rows[2];  // by side: q and k, and at the end dq and dk
   Stage<Config> stages[Config::stages];
   GateGradients gate_gradients;
+  Gate dgates[Config::group][kChunk];
   float radial[2][2][kChunk];  // [q or k][warpgroup]: each row's dot with its gradient
   uint64_t barriers[Config::stages];
 };
@@ -123,7 +124,7 @@ struct Sums {
     return diagonal;
   }
 
-  TC_DEVICE void finish_head(const Gates& gates) {
+  TC_DEVICE void finish_head(const Gates& gates, Gate (&dgates)[kChunk]) {
     Square products;  // made again for each head, for want of registers to keep them in
     Tier::template multiply<Config::key_dim>(products, s.rows[side].view(), s.rows[kKeys].transposed());
     const RowPair scale = side == kKeys ? of_rows(gates.key_scale, -1.0f) : of_rows(gates.query_scale);
@@ -131,7 +132,7 @@ struct Sums {
     for (int slot = 0; slot < 2; ++slot) {
       const float own = warp_sum<4>(diagonal.at[slot]) * scale.at[slot];
       if (side == kQueries) ddiagonal.at[slot] += own * strength.at[slot];
-      else s.gate_gradients.record_dbeta(slot, __fdividef(-own, strength.at[slot]));
+      else if (lane_index() % 4 == 0) dgates[lane_row(slot)].beta = __fdividef(-own, strength.at[slot]);
     }
     add_scaled_rows(dproducts, dweights, {1.0f, 1.0f});
     Tier::template await<0>(products);
@@ -183,13 +184,43 @@ struct Sums {
   }
 };
 
+// Writes out a block's `dgates`, a token of a head to a thread.
+template <class Config, class Outputs>
+struct GateWriter {
+  static constexpr int heads_at_once = Config::threads / kChunk;
+  static constexpr int rounds = ceil_div(Config::group, heads_at_once);
+  const Outputs& outputs;
+  const int token, first_head, tokens, own_head = uniform(threadIdx.x / kChunk);
+  typename Outputs::Needed needed[rounds];
+
+  TC_DEVICE GateWriter(const Outputs& outputs, int first, int first_head, int tokens)
+      : outputs(outputs), token(first + threadIdx.x % kChunk), first_head(first_head), tokens(tokens) {
+#pragma unroll
+    for (int round = 0; round < rounds; ++round) {
+      const int h = min(round * heads_at_once + own_head, Config::group - 1);
+      needed[round] = outputs.read(min(token, tokens - 1), first_head + h);
+    }
+  }
+
+  TC_DEVICE void write(const Gate (&dgates)[Config::group][kChunk]) const {
+#pragma unroll
+    for (int round = 0; round < rounds; ++round) {
+      const int h = round * heads_at_once + own_head;
+      if (h >= Config::group) break;
+      outputs.write(needed[round], dgates[h][token % kChunk], token, first_head + h, token < tokens);
+    }
+  }
+};
+
 }  // namespace differentiating
 
-template <class Config, class Global>
+// `dbeta`, `dg` and `rest` are the members of a GateOutputs.
+template <class Config, class Global, class Element, class... Rest>
 TC_DEVICE void gradients(const Global& q, const Global& k, const Global& dout, const Global& dv,
                          const Global& errors, const Global& states, const Global& dstates,
                          Matrix<const float> gates, Matrix<const int32_t> documents, const Global& dq,
-                         const Global& dk, Matrix<float> dbeta, Matrix<float> dg, int tokens) {
+                         const Global& dk, int tokens, Matrix<Element> dbeta, Matrix<Element> dg,
+                         Rest... rest) {
   using namespace differentiating;
   static_assert(Config::threads == kWarps * kWarpSize && sizeof(Storage<Config>) <= Config::shared_bytes);
   constexpr int slices = Config::value_dim / kSlice, ahead = Config::stages - 1;
@@ -232,17 +263,19 @@ TC_DEVICE void gradients(const Global& q, const Global& k, const Global& dout, c
       copier.start_loads([&] { load_slice(step + ahead); });
       sums.add_slice(s.stages[step % Config::stages]);
     }
-    sums.finish_head(s.stages[((h + 1) * slices - 1) % Config::stages].gates);
+    sums.finish_head(s.stages[((h + 1) * slices - 1) % Config::stages].gates, s.dgates[h]);
     __syncthreads();
-    if (uniform(warp_index()) == kWarps - 1) {
-      s.gate_gradients.write(dbeta.at(first, first_head + h), dg.at(first, first_head + h), valid_rows);
-    }
+    if (uniform(warp_index()) == kWarps - 1) s.gate_gradients.finish(s.dgates[h]);
   }
+  // Its reads hide behind the last products, and its writes behind the copies of dq and dk.
+  const GateOutputs<Element> gate_outputs = {dbeta, dg, rest...};
+  const GateWriter<Config, GateOutputs<Element>> gate_writer(gate_outputs, first, first_head, tokens);
   sums.finish();
   copier.run_stores([&] {
     copier.store(dq, first, key_column, s.rows[kQueries], valid_rows);
     copier.store(dk, first, key_column, s.rows[kKeys], valid_rows);
   });
+  gate_writer.write(s.dgates);
 }
 
 }  // namespace tc::delta

@@ -2,6 +2,7 @@
 // head, and writes the gates, the inverse and the scores of each of its value heads.
 #pragma once
 
+#include "common/delta_gate_forms.cuh"
 #include "common/delta_inverse.cuh"
 
 namespace tc::delta {
@@ -24,15 +25,9 @@ struct Storage {
   ValueHead heads[ceil_div(Config::group, kWarps) * kWarps];
 };
 
-// By one warp. `beta` and `g` start at the chunk's first token and at the head.
-TC_DEVICE void read_gates(ValueHead& head, Matrix<const float> beta, Matrix<const float> g,
-                          const int (&starts)[2], int valid_rows, float lowest_beta) {
-  float strengths[2], sums[2];
-#pragma unroll
-  for (int half = 0; half < 2; ++half) {
-    const int i = min(half * kWarpSize + lane_index(), valid_rows - 1);
-    strengths[half] = *beta.row(i), sums[half] = *g.row(i) * kLog2E;
-  }
+// By one warp, whose lanes hold the gates of the tokens `lane` and `lane + 32`.
+TC_DEVICE void keep_gates(ValueHead& head, Gate early, Gate late, const int (&starts)[2], float lowest_beta) {
+  float strengths[2] = {early.beta, late.beta}, sums[2] = {early.g * kLog2E, late.g * kLog2E};
   // Not fmaxf, which would hide a NaN.
 #pragma unroll
   for (float& sum : sums) sum = sum < kLowestLogDecay ? kLowestLogDecay : sum;
@@ -119,10 +114,11 @@ TC_DEVICE void multiply_rows(KeyHead& keys, KeyTile<Config>& q_tile, KeyTile<Con
 
 }  // namespace preparing
 
-template <class Config>
-TC_DEVICE void prepare(Matrix<const bf16> q, Matrix<const bf16> k, Matrix<const float> beta,
-                       Matrix<const float> g, Matrix<const int32_t> documents, Matrix<float> gates,
-                       Matrix<bf16> inverses, Matrix<bf16> scores, int tokens, float lowest_beta) {
+// `beta`, `g` and `rest` are the members of a GateInputs.
+template <class Config, class Element, class... Rest>
+TC_DEVICE void prepare(Matrix<const bf16> q, Matrix<const bf16> k, Matrix<const int32_t> documents,
+                       Matrix<float> gates, Matrix<bf16> inverses, Matrix<bf16> scores, int tokens,
+                       float lowest_beta, Matrix<Element> beta, Matrix<Element> g, Rest... rest) {
   using namespace preparing;
   static_assert(Config::threads == kWarps * kWarpSize && sizeof(Storage<Config>) <= Config::shared_bytes);
   auto& s = shared_storage<Storage<Config>>();
@@ -138,10 +134,13 @@ TC_DEVICE void prepare(Matrix<const bf16> q, Matrix<const bf16> k, Matrix<const 
   const int end = documents.row(1)[min(first + token, tokens - 1)];
   const int starts[2] = {document_start(documents, chunk, lane_index(), tokens),
                          document_start(documents, chunk, kWarpSize + lane_index(), tokens)};
+  const GateInputs<Element> given = {beta, g, rest...};
 #pragma unroll
   for (int h = 0; h < Config::group; h += kWarps) {
     const int head = first_head + min(h + warp, Config::group - 1);
-    read_gates(s.heads[h + warp], beta.at(first, head), g.at(first, head), starts, valid_rows, lowest_beta);
+    const auto early = given.read(min(first + lane_index(), tokens - 1), head);
+    const auto late = given.read(min(first + kWarpSize + lane_index(), tokens - 1), head);
+    keep_gates(s.heads[h + warp], early, late, starts, lowest_beta);
   }
   if (threadIdx.x < kChunk) s.keys.spans[token] = max(end - first - token, 1);
   ptx::cp_async_wait<0>();

@@ -1,16 +1,14 @@
-// Gated DeltaNet's gates: beta = sigmoid(b) and g = -exp(a_log) * softplus(a + dt_bias), with ba = [b | a].
+// Gated DeltaNet's gates as kernels of their own, for a build without fusion. ba is [b | a].
 // They are small and have any number of heads, so elements are moved one by one. A thread takes one head of a
 // strip of tokens, and loads all of it first: the kernels are too short to hide a second wait for memory.
 //
 // Config: heads, strip.
 #pragma once
 
+#include "common/delta_gate_functions.cuh"
 #include "common/reduce.cuh"
 
 namespace tc::delta_gates {
-
-// Keeps its relative accuracy for very negative x, which is where the slowest decays come from.
-TC_DEVICE float softplus(float x) { return fmaxf(x, 0.0f) + log1pf(fast_exp(-fabsf(x))); }
 
 template <class Config>
 struct Strip {
@@ -37,12 +35,13 @@ TC_DEVICE void forward(Matrix<const bf16> ba, const bf16* a_log, const bf16* dt_
   const int head = strip.head;
   float b[Config::strip], a[Config::strip];
   strip.load(b, ba, head), strip.load(a, ba, Config::heads + head);
-  const float rate = -expf(__bfloat162float(a_log[head])), bias = __bfloat162float(dt_bias[head]);
+  const Head parameters = {a_log[head], dt_bias[head]};
 #pragma unroll
   for (int i = 0; i < Config::strip; ++i) {
     if (i == strip.count) break;
-    beta.row(strip.first + i)[head] = sigmoid(b[i]);
-    g.row(strip.first + i)[head] = rate * softplus(a[i] + bias);
+    const Gate gate = parameters.gate(b[i], a[i]);
+    beta.row(strip.first + i)[head] = gate.beta;
+    g.row(strip.first + i)[head] = gate.g;
   }
 }
 
@@ -57,17 +56,17 @@ TC_DEVICE void backward(Matrix<const bf16> ba, const bf16* a_log, const bf16* dt
   float b[Config::strip], a[Config::strip], dbetas[Config::strip], dgs[Config::strip];
   strip.load(b, ba, head), strip.load(a, ba, Config::heads + head);
   strip.load(dbetas, dbeta, head), strip.load(dgs, dg, head);
-  const float rate = -expf(__bfloat162float(a_log[head])), bias = __bfloat162float(dt_bias[head]);
+  const Head parameters = {a_log[head], dt_bias[head]};
   float da_log = 0.0f, ddt_bias = 0.0f;
 #pragma unroll
   for (int i = 0; i < Config::strip; ++i) {
     if (i == strip.count) break;
-    const float dsoftplus = rate * dgs[i], da = dsoftplus * sigmoid(a[i] + bias);
+    const Gradients of = parameters.gradients(b[i], a[i], {dbetas[i], dgs[i]});
     bf16* row = dba.row(strip.first + i);
-    row[head] = __float2bfloat16_rn(dbetas[i] * sigmoid(b[i]) * sigmoid(-b[i]));
-    row[Config::heads + head] = __float2bfloat16_rn(da);
-    da_log += dsoftplus * softplus(a[i] + bias);
-    ddt_bias += da;
+    row[head] = __float2bfloat16_rn(of.db);
+    row[Config::heads + head] = __float2bfloat16_rn(of.da);
+    da_log += of.da_log;
+    ddt_bias += of.da;
   }
   partial_sums.row(strip.index)[head] = da_log;
   partial_sums.row(strip.index)[Config::heads + head] = ddt_bias;

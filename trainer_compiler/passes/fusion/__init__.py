@@ -1,7 +1,13 @@
 """Replaces patterns of nodes with fused ones, wherever the cost model says that it pays."""
 
 from trainer_compiler.passes.fusion.chains import chains, chains_with_recomputed_inputs
-from trainer_compiler.passes.fusion.patterns import addend, gated_norm, loss_with_gradient, norm_with_rope
+from trainer_compiler.passes.fusion.patterns import (
+    addend,
+    gated_norm,
+    gates_into_delta_rule,
+    loss_with_gradient,
+    norm_with_rope,
+)
 from trainer_compiler.passes.fusion.rewrite import Fusion, Price, fuse
 from trainer_compiler.passes.fusion.swiglu import (
     swiglu_into_input_gradient,
@@ -12,7 +18,7 @@ from trainer_compiler.passes.fusion.swiglu import (
 __all__ = ["AFTER_AUTODIFF", "BEFORE_AUTODIFF", "Fusion", "Price", "fuse", "without_unread_gate_up"]
 
 # These give operators with gradient rules of their own, so one match fuses both directions.
-BEFORE_AUTODIFF = (gated_norm, norm_with_rope)
+BEFORE_AUTODIFF = (gated_norm, norm_with_rope, gates_into_delta_rule)
 AFTER_AUTODIFF = (
     addend,
     loss_with_gradient,

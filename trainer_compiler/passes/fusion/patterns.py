@@ -5,13 +5,16 @@ from __future__ import annotations
 from collections.abc import Iterator
 from dataclasses import asdict, replace
 
-from trainer_compiler.ir import Graph, Node
+from trainer_compiler.ir import Graph, Node, Value
+from trainer_compiler.ops.delta_gates import DeltaGates
+from trainer_compiler.ops.delta_rule import DeltaRule
 from trainer_compiler.ops.embedding import EmbeddingGrad
 from trainer_compiler.ops.loss import CrossEntropy, CrossEntropyGrad, CrossEntropyWithGrad
 from trainer_compiler.ops.matmul import Matmul
 from trainer_compiler.ops.norm import GatedRmsNorm, RmsNorm, RmsNormGrad
 from trainer_compiler.ops.pointwise import Pointwise
 from trainer_compiler.ops.rope import NormRope, Rope
+from trainer_compiler.ops.views import Split
 from trainer_compiler.passes.fusion.rewrite import Rewrite, sole_producer
 
 # Operators that take one more input, which they add to their first output; by their inputs without it.
@@ -35,6 +38,20 @@ def norm_with_rope(graph: Graph) -> Iterator[Rewrite]:
             operator = NormRope(**asdict(norm.operator))
             fused = replace(node, operator=operator, inputs=(*norm.inputs, node.inputs[1]))
             yield Rewrite("norm with RoPE", (norm, node), (fused,), node)
+
+
+def gates_into_delta_rule(graph: Graph) -> Iterator[Rewrite]:
+    for node in graph.nodes:
+        if not isinstance(node.operator, DeltaRule):
+            continue
+        gates, same = (sole_producer(graph, value) for value in node.inputs[3:5])
+        if gates and same and gates.operator == DeltaGates() and gates.outputs == node.inputs[3:5]:
+            ba, a_log, dt_bias = gates.inputs
+            halves = Split(1, a_log.shape * 2)
+            b, a = (Value(f"{ba.name}.{i}", half) for i, half in enumerate(halves.infer([ba.type])))
+            split = replace(gates, operator=halves, inputs=(ba,), outputs=(b, a))
+            fused = replace(node, inputs=(*node.inputs[:3], b, a, node.inputs[5], a_log, dt_bias))
+            yield Rewrite("gates into the delta rule", (gates, node), (split, fused), node)
 
 
 def addend(graph: Graph) -> Iterator[Rewrite]:
