@@ -188,7 +188,7 @@ def test_a_record_of_an_array_is_named_by_line_and_number(read):
     [
         ('[{"text": "a"}, {"text": "b"}', "ends before its array is closed"),
         ('[{"text": "a"}, {"text": }, {"text": "b"}]', "not valid JSON"),
-        (gzip.compress(CLEAN.encode())[:-20], "damaged or cut short"),
+        (gzip.compress(CLEAN.encode(), mtime=0)[:-20], "damaged or cut short"),
         (parquet(RECORDS)[:-20], "not a whole Parquet file"),
         (b"line one\nline two\ncaf\xe9\n", "data:3: .*not valid UTF-8"),
         (b"PK\x03\x04....", "zip archive"),
@@ -234,16 +234,18 @@ def test_folders_and_globs_are_read_in_natural_order(tmp_path):
     assert "1 file passed over" in load(folder, None).remarks()[0]
 
 
-@pytest.mark.parametrize("pattern", ["", "**"], ids=["folder", "glob"])
-def test_the_readme_of_a_data_set_is_not_data(tmp_path, model, pattern):
+def test_the_readme_of_a_data_set_is_data_only_if_it_is_named(tmp_path, model):
     (tmp_path / "README.md").write_text("# A data set\n")
     (tmp_path / "dataset_info.json").write_text('{"splits": {}}')
     (tmp_path / "data").mkdir()
-    (tmp_path / "data/figure.png").write_bytes(b"\x89PNG\r\n")
     (tmp_path / "data/train.parquet").write_bytes(parquet([{"text": "The data."}]))
-    corpus = load(tmp_path / pattern, model)
+    corpus = load(tmp_path, model)
     assert texts(corpus, model) == ["The data.<|endoftext|>"]
-    assert "3 files passed over" in corpus.remarks()[0]
+    assert "2 files passed over" in corpus.remarks()[0]
+    (tmp_path / "dataset_info.json").unlink()
+    corpus = load(tmp_path / "**", model)
+    assert texts(corpus, model) == ["The data.<|endoftext|>", "# A data set\n<|endoftext|>"]
+    assert not corpus.remarks()
 
 
 def test_what_cannot_be_read_is_named(tmp_path):

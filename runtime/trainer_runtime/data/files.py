@@ -35,13 +35,9 @@ def find_files(
     files: list[DataFile] = []
     passed_over: list[Path] = []
     for argument in (os.fspath(it) for it in arguments):
-        found: dict[Path, DataFile] = {}  # a glob may match a file more than once
-        folders: set[Path] = set()
+        found: dict[Path, DataFile] = {}  # `**` matches a folder and also what is in it
         for path in _matches(argument):
-            if not folders.isdisjoint(path.parents):  # `**` matches a folder and also what is in it
-                continue
             if path.is_dir():
-                folders.add(path)
                 found |= {file.path: file for file in _in_folder(path, legacy_encoding, passed_over)}
                 continue
             try:
@@ -51,6 +47,8 @@ def find_files(
         if not found:
             raise UserError(printable(f"{argument} holds no text, JSON or Parquet file. Name one that does."))
         files += found.values()
+    read = {file.path for file in files}
+    passed_over = [path for path in dict.fromkeys(passed_over) if path not in read]
     misnamed = [file.path for file in files if file.kind == "text" and is_named_json(file.path)]
     causes = {"passed over in a folder, as not data": passed_over, "read as text, as not JSON": misnamed}
     remarks = [
