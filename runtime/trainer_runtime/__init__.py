@@ -1,3 +1,3 @@
 """Runs a compiled Program: devices, collectives, the training loop, data and checkpoints."""
 
-__version__ = "0.1.0"
+__version__ = "0.2.0"

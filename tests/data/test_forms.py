@@ -198,6 +198,10 @@ def test_what_cannot_be_trained_on_is_counted(read):
         ({"input_ids": [0, 2, 3, 0], "attention_mask": [0, 1, 1, 0]}, [([2, 3], [2, 3])]),
         ({"input_ids": [1, 2, 3], "completion_mask": [False, False, True]}, [([1, 2, 3], [-100, -100, 3])]),
         ({"input_ids": [1, 2, 3, 4], "seq_lengths": [2, 2]}, [([1, 2], [1, 2]), ([3, 4], [3, 4])]),
+        (
+            {"input_ids": [1, 2, 0, 3, 4], "seq_lengths": [2, 3], "attention_mask": [1, 1, 0, 1, 1]},
+            [([1, 2], [1, 2]), ([3, 4], [3, 4])],
+        ),
         ({"input_ids": [1, 2, 3, 4], "position_ids": [0, 1, 0, 1]}, [([1, 2], [1, 2]), ([3, 4], [3, 4])]),
     ],
 )

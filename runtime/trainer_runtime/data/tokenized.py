@@ -18,28 +18,30 @@ def read_tokenized(fields: dict[str, Any], vocab_size: int) -> list[tuple[np.nda
     for name in _TARGET_MASKS:
         if name in fields:
             labels = np.where(_integers(fields, name, len(tokens)), labels, NO_TARGET)
-    starts = _document_starts(fields, len(tokens))
+    kept = np.ones(len(tokens), bool)
     if "attention_mask" in fields:  # padding goes
         kept = _integers(fields, "attention_mask", len(tokens)) != 0
-        tokens, labels, starts = tokens[kept], labels[kept], starts[kept]
+    tokens, labels = tokens[kept], labels[kept]
     _check_range("input_ids", tokens, vocab_size)
     _check_range("labels", labels[labels != NO_TARGET], vocab_size)
-    cuts = np.flatnonzero(starts[1:]) + 1
+    cuts = np.flatnonzero(np.diff(_document_numbers(fields, kept))) + 1
     return [
         (ids, None if np.array_equal(ids[1:], its_labels[1:]) else its_labels)
         for ids, its_labels in zip(np.split(tokens, cuts), np.split(labels, cuts), strict=True)
     ]
 
 
-def _document_starts(fields: dict[str, Any], length: int) -> np.ndarray:
+def _document_numbers(fields: dict[str, Any], kept: np.ndarray) -> np.ndarray:
+    """Of the kept tokens."""
+    length = len(kept)
     if "position_ids" in fields:
-        return _integers(fields, "position_ids", length) == 0
+        return np.cumsum(_integers(fields, "position_ids", length)[kept] == 0)
     if "seq_lengths" not in fields:
-        return np.zeros(length, bool)
+        return np.zeros(kept.sum(), int)
     lengths = _integers(fields, "seq_lengths")
     if (lengths < 0).any() or lengths.sum() != length:
         raise BadRecord("'seq_lengths' does not add up to the length of 'input_ids'", "Correct or remove it.")
-    return np.isin(np.arange(length), np.cumsum(lengths))
+    return np.repeat(np.arange(len(lengths)), lengths)[kept]
 
 
 def _integers(fields: dict[str, Any], name: str, length: int | None = None) -> np.ndarray:
