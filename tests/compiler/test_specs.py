@@ -61,6 +61,8 @@ def test_files_as_windows_saves_them(tmp_path, encoding):
         ("= 256", "=", "not valid TOML.*line 7"),
         ("= true", "= 1", "must be true or false"),
         ("seq_len", "rope_theta = nan\nseq_len", "rope_theta must be a positive number"),
+        pytest.param("seq_len", f"rope_theta = {10**400}\nseq_len", "must be a positive number", id="huge"),
+        ("seq_len", "partial_rotary_factor = 1e308\nseq_len", "an even number"),
         ("seq_len", "format = 2\nseq_len", "Upgrade"),
         ("num_key_value_heads = 1", "num_key_value_heads = 3", "a multiple of num_key_value_heads"),
         ("linear_num_key_heads = 1", "linear_num_key_heads = 4", "a multiple of linear_num_key_heads"),

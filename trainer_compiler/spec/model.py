@@ -106,7 +106,7 @@ def read_model(table: Table, name: str) -> ModelSpec:
     )
     if heads % spec.num_key_value_heads:
         table.refuse("num_attention_heads must be a multiple of num_key_value_heads.")
-    if spec.rotary_dim % 2 or not 0 < spec.rotary_dim <= spec.head_dim:
+    if not 2 <= spec.head_dim * spec.partial_rotary_factor < spec.head_dim + 1 or spec.rotary_dim % 2:
         table.refuse("head_dim times partial_rotary_factor must be an even number from 2 to head_dim.")
     if not hybrid and spec.rotary_dim != spec.head_dim:
         table.refuse(f"{model_type} rotates whole heads. Remove partial_rotary_factor.")

@@ -3,10 +3,10 @@
 from __future__ import annotations
 
 import difflib
-import math
 import tomllib
 from collections.abc import Collection, Iterable, Mapping
 from pathlib import Path
+from sys import float_info
 from typing import Any, NoReturn
 
 from trainer_runtime.errors import UserError
@@ -57,7 +57,7 @@ class Table:
 
     def number(self, key: str, default: float | None = None) -> float:
         value = self.get(key, default)
-        if isinstance(value, bool) or not isinstance(value, int | float) or not 0 < value < math.inf:
+        if isinstance(value, bool) or not isinstance(value, int | float) or not 0 < value <= float_info.max:
             self.refuse(f"{key} must be a positive number, not {value!r}.")
         return float(value)
 
