@@ -11,6 +11,8 @@ from trainer_compiler.ir import Operator, Type
 from trainer_compiler.ops.implementation import Implementation, Target
 from trainer_runtime.tensor import NUMPY_DTYPES, DType
 
+PACKED_LENGTH = 2048  # of each document in a packed row
+
 Candidate = Callable[[Operator, Sequence[Type], Target], Implementation]
 # Sets another library up, importing it only then, and returns the function that queues its work.
 Peer = Callable[[], Callable[[], object]]
@@ -49,6 +51,11 @@ class Case:
     @property
     def types(self) -> list[Type]:
         return [_type_of(source) for source in self.inputs]
+
+
+def equal_documents(tokens: int, length: int) -> np.ndarray:
+    starts = np.arange(tokens, dtype=np.int32) // length * length
+    return np.stack([starts, np.minimum(starts + length, tokens)])
 
 
 def _type_of(source: Random | Output | np.ndarray) -> Type:

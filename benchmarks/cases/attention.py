@@ -5,11 +5,10 @@ from functools import partial
 
 import numpy as np
 
-from benchmarks.cases import Case, Output, Peer, Random
+from benchmarks.cases import PACKED_LENGTH, Case, Output, Peer, Random, equal_documents
 from trainer_compiler.ops.attention import Attention, AttentionGrad
 
 QUERY_HEADS, KEY_HEADS = 24, 4
-PACKED_LENGTH = 2048
 BACKENDS = {"cuDNN": "CUDNN_ATTENTION", "FlashAttention-2": "FLASH_ATTENTION"}
 
 
@@ -22,8 +21,7 @@ def cases(tokens: int) -> Iterator[Case]:
 
 
 def _both_passes(name: str, tokens: int, head_dim: int, length: int) -> Iterator[Case]:
-    starts = np.arange(tokens, dtype=np.int32) // length * length
-    documents = np.stack([starts, np.minimum(starts + length, tokens)])
+    documents = equal_documents(tokens, length)
     q, k = Random((tokens, QUERY_HEADS * head_dim)), Random((tokens, KEY_HEADS * head_dim))
     flops = 2 * QUERY_HEADS * head_dim * int(np.diff(documents, axis=0).sum(dtype=np.int64))
 

@@ -6,19 +6,13 @@ from typing import Any
 
 import numpy as np
 
-from benchmarks.cases import Case, Peer, Random
+from benchmarks.cases import PACKED_LENGTH, Case, Peer, Random, equal_documents
 from trainer_compiler.ops.convolution import ConvSilu, ConvSiluBackward
 from trainer_compiler.ops.delta_gates import DeltaGates, DeltaGatesBackward
 from trainer_compiler.ops.delta_rule import DeltaRule, DeltaRuleBackward
 
 KEY_HEADS, VALUE_HEADS, HEAD, TAPS = 16, 48, 128, 4
 CHANNELS = (2 * KEY_HEADS + VALUE_HEADS) * HEAD
-PACKED_LENGTH = 2048
-
-
-def _documents(tokens: int, length: int) -> np.ndarray:
-    starts = np.arange(tokens, dtype=np.int32) // length * length
-    return np.stack([starts, np.minimum(starts + length, tokens)])
 
 
 def _peers(forward: Callable[[], tuple[Callable[..., Any], list[Any]]], backward: bool) -> dict[str, Peer]:
@@ -58,7 +52,7 @@ def _peer_delta_rule(beta: np.ndarray, g: np.ndarray) -> tuple[Callable[..., Any
 
 
 def cases(tokens: int) -> Iterator[Case]:
-    whole = _documents(tokens, tokens)
+    whole = equal_documents(tokens, tokens)
     u, weight = Random((tokens, CHANNELS)), Random((CHANNELS, TAPS))
     peers = partial(_peers, partial(_peer_convolution, tokens))
     yield Case("convolution/forward", ConvSilu(), [u, weight, whole], peers=peers(False))
@@ -79,7 +73,7 @@ def cases(tokens: int) -> Iterator[Case]:
     for name, g, documents in (
         ("whole", -0.05 * uniform, whole),
         ("undecayed", np.full_like(uniform, -1e-6), whole),
-        ("packed", -0.05 * uniform, _documents(tokens, PACKED_LENGTH)),
+        ("packed", -0.05 * uniform, equal_documents(tokens, PACKED_LENGTH)),
     ):
         inputs = [keys, keys, values, beta, g, documents]
         peers = partial(_peers, partial(_peer_delta_rule, beta, g))
