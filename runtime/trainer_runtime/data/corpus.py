@@ -85,7 +85,7 @@ def load_corpus(
     if not corpus.index["targets"].any():
         causes = "; ".join(corpus.remarks()) or "no document has a token to predict"
         raise UserError(
-            f"Nothing is left to train on in {printable(', '.join(map(str, data)))}: {causes}. "
+            f"Nothing is left to predict in {printable(', '.join(map(str, data)))}: {causes}. "
             "The `data` command shows how files are read."
         )
     return corpus

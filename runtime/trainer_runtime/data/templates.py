@@ -19,7 +19,7 @@ def find_templates(folder: Path | None, choice: str | None) -> dict[str, str]:
     path = Path(os.path.expanduser(choice))
     if choice in shipped:
         return {"default": shipped[choice]}
-    if os.path.isdir(path):
+    if choice and os.path.isdir(path):
         found = _shipped(path)
     elif os.path.isfile(path):
         is_json = path.suffix.lower() == ".json"
@@ -28,7 +28,9 @@ def find_templates(folder: Path | None, choice: str | None) -> dict[str, str]:
         found = {"default": _read(_BUILT_IN[choice])}
     else:
         names = ", ".join([*shipped, *_BUILT_IN])
-        raise UserError(printable(f"--chat-template {choice} is not a file, a folder or one of: {names}."))
+        raise UserError(
+            printable(f"--chat-template {choice or repr('')} is not a file, a folder or one of: {names}.")
+        )
     if not found:
         raise UserError(printable(f"{choice} holds no chat template. Give --chat-template a jinja file."))
     return found

@@ -56,7 +56,8 @@ def train(package: Package, run: Run, hosting: Hosting, dry_run: bool) -> int:
 
     # Ranks that a launcher started each read their own flags and files, and must have read the same.
     held_out = run.eval_data.corpus.fingerprint if run.eval_data else None
-    cadence = [run.options.eval_steps, run.options.eval_on_start, run.options.save_steps, run.options.resume]
+    in_step = "eval_steps", "eval_on_start", "save_steps", "resume", "max_skipped_updates"
+    cadence = [getattr(run.options, name) for name in in_step]
     status, *_ = host(
         package.folder,
         program,
