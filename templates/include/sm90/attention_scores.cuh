@@ -37,14 +37,16 @@ struct Scores {
   using Sum = Accumulator<16, head_dim>;
   using Tile = SharedTile<kHalf, head_dim>;
 
-  // Shared memory. q and dout alternate in one ring: at head size 256 there is room for three tiles only,
-  // and each q, done with early in its step, makes way for the next dout.
-  SharedTile<kTile, head_dim> k, v;
-  Tile streamed[stages];
+  // Shared memory. The offsets and the selectors come first, because memcheck overlooks their strides of
+  // zero, and would take them for whole operands that reach past the end.
   QueryOffsets offsets[offset_stages];  // land with q, and are free once dout is
   OffsetSelectors selectors;
   ClusterRing<stages, Config::cluster> ring;
   Barrier keys_landed;
+  SharedTile<kTile, head_dim> k, v;
+  // q and dout alternate in one ring: at head size 256 there is room for three tiles only, and each q, done
+  // with early in its step, makes way for the next dout.
+  Tile streamed[stages];
 
   // Where a step's operands lie.
   struct Place {

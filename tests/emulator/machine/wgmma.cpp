@@ -20,6 +20,8 @@ void read_operand(float (&out)[kDepth][Width], int extent, uint64_t descriptor, 
     return i * 2 / swizzle * leading + i * 2 % swizzle + k / 8 * stride + k % 8 * swizzle;
   };
   Block& block = *current->block;
+  // memcheck takes an operand to be dense, whatever its strides, and wants that much to be in bounds.
+  shared_pointer(block, start, extent * kDepth * 2);
   std::vector<Reading>& readings = block.products[current->index / kWarpgroup];
   for (int i = 0; i < extent; i += mn_major ? 8 : 1) {
     for (int k = 0; k < kDepth; k += mn_major ? 1 : 8) {
