@@ -189,6 +189,11 @@ def test_the_workspace_keeps_to_its_limit(limit):
     assert limit / 2 < sizes["portable"] == sizes["sm90"] <= limit
 
 
+def test_an_a100_takes_many_value_heads_to_a_key_head():
+    a100 = replace(HOPPER, shared_bytes=A100_SHARED_BYTES)
+    assert candidates(DeltaRuleBackward(128, 128), backward_types(key_heads=1), a100, "portable")
+
+
 def test_shapes_and_cards_out_of_reach_have_no_candidate():
     assert not candidates(DeltaRuleBackward(96, 96), backward_types(head=96), HOPPER)
     assert not candidates(

@@ -39,7 +39,7 @@ def same_bits(first, second):
 @on_both_backends
 @on_each_tier
 @pytest.mark.parametrize(
-    ("lengths", "heads"), [(RAGGED, (2, 6)), ((97,), (2, 6)), ((40, 30), (1, 5))], ids=str
+    ("lengths", "heads"), [(RAGGED, (2, 6)), ((97,), (2, 6)), ((40, 30), (1, 9))], ids=str
 )
 def test_results_match_the_gates_and_the_recurrence(backend, tier, lengths, heads):
     q, k, v, b, a, row, dout, *per_head = inputs = with_logits(lengths, *heads)

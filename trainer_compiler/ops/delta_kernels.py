@@ -26,6 +26,7 @@ Rule = TypeVar("Rule", DeltaRule, DeltaRuleBackward)
 
 SLICE = 64  # the value features that a block of a scan takes
 GATE_VECTORS = 8  # in a chunk's record
+GATE_BATCH = 4  # value heads whose dbeta and dg wait in shared memory together
 KIB = 1024
 STRIPS = 2  # of a chunk, each with its own share of a_log's and dt_bias's gradients
 SQUARE_BYTES = CHUNK * CHUNK * 2
@@ -106,7 +107,8 @@ class _DeltaKernels(Implementation[Rule]):
     @property
     def gradients_memory(self) -> _SharedMemory:
         stage = 2 * self.key_tile_bytes + 3 * SQUARE_BYTES + 2 * KIB
-        return _SharedMemory(stage, 2 * self.key_tile_bytes + (5 + ceil_div(self.group, 2)) * KIB)
+        dgates = ceil_div(min(self.group, GATE_BATCH), 2) * KIB
+        return _SharedMemory(stage, 2 * self.key_tile_bytes + dgates + 5 * KIB)
 
     def obstacle(self) -> str | None:
         if self.inputs[0].dtype != "bf16":

@@ -10,6 +10,8 @@ namespace differentiating {
 
 enum Side { kQueries, kKeys };
 
+constexpr int kBatch = kWarps * kWarpSize / kChunk;  // value heads whose dbeta and dg are written together
+
 template <class Config>
 struct Stage {
   SliceTile sources[2];  // by side: dout and dv
@@ -23,7 +25,7 @@ struct Storage {
   KeyTile<Config> rows[2];  // by side: q and k, and at the end dq and dk
   Stage<Config> stages[Config::stages];
   GateGradients gate_gradients;
-  Gate dgates[Config::group][kChunk];
+  Gate dgates[Config::group < kBatch ? Config::group : kBatch][kChunk];
   float radial[2][2][kChunk];  // [q or k][warpgroup]: each row's dot with its gradient
   uint64_t barriers[Config::stages];
 };
@@ -184,31 +186,21 @@ struct Sums {
   }
 };
 
-// Writes out a block's `dgates`, a token of a head to a thread.
+// Writes out the `dgates` of the value heads from `batch` on, a token of a head to a thread.
 template <class Config, class Outputs>
 struct GateWriter {
-  static constexpr int heads_at_once = Config::threads / kChunk;
-  static constexpr int rounds = ceil_div(Config::group, heads_at_once);
   const Outputs& outputs;
-  const int token, first_head, tokens, own_head = uniform(threadIdx.x / kChunk);
-  typename Outputs::Needed needed[rounds];
+  const int token, first_head, tokens, batch, own = uniform(threadIdx.x / kChunk);
+  const typename Outputs::Needed needed =
+      outputs.read(min(token, tokens - 1), first_head + min(batch + own, Config::group - 1));
 
-  TC_DEVICE GateWriter(const Outputs& outputs, int first, int first_head, int tokens)
-      : outputs(outputs), token(first + threadIdx.x % kChunk), first_head(first_head), tokens(tokens) {
-#pragma unroll
-    for (int round = 0; round < rounds; ++round) {
-      const int h = min(round * heads_at_once + own_head, Config::group - 1);
-      needed[round] = outputs.read(min(token, tokens - 1), first_head + h);
-    }
-  }
+  TC_DEVICE GateWriter(const Outputs& outputs, int first, int first_head, int tokens, int batch)
+      : outputs(outputs), token(first + threadIdx.x % kChunk), first_head(first_head), tokens(tokens),
+        batch(batch) {}
 
-  TC_DEVICE void write(const Gate (&dgates)[Config::group][kChunk]) const {
-#pragma unroll
-    for (int round = 0; round < rounds; ++round) {
-      const int h = round * heads_at_once + own_head;
-      if (h >= Config::group) break;
-      outputs.write(needed[round], dgates[h][token % kChunk], token, first_head + h, token < tokens);
-    }
+  TC_DEVICE void write(const Gate (*dgates)[kChunk]) const {
+    if (batch + own >= Config::group) return;
+    outputs.write(needed, dgates[own][token % kChunk], token, first_head + (batch + own), token < tokens);
   }
 };
 
@@ -253,8 +245,15 @@ TC_DEVICE void gradients(const Global& q, const Global& k, const Global& dout, c
   if (threadIdx.x < kChunk) {
     s.gate_gradients.starts[threadIdx.x] = document_start(documents, chunk, threadIdx.x, tokens);
   }
+  const GateOutputs<Element> gate_outputs = {dbeta, dg, rest...};
+  using Writer = GateWriter<Config, GateOutputs<Element>>;
 #pragma unroll 1
   for (int h = 0; h < Config::group; ++h) {
+    const int place = Config::group > kBatch ? h % kBatch : h;
+    if (Config::group > kBatch && h > 0 && place == 0) {
+      __syncthreads();
+      Writer(gate_outputs, first, first_head, tokens, h - kBatch).write(s.dgates);
+    }
     sums.start_head();
 #pragma unroll 1
     for (int step = h * slices; step < (h + 1) * slices; ++step) {
@@ -263,13 +262,12 @@ TC_DEVICE void gradients(const Global& q, const Global& k, const Global& dout, c
       copier.start_loads([&] { load_slice(step + ahead); });
       sums.add_slice(s.stages[step % Config::stages]);
     }
-    sums.finish_head(s.stages[((h + 1) * slices - 1) % Config::stages].gates, s.dgates[h]);
+    sums.finish_head(s.stages[((h + 1) * slices - 1) % Config::stages].gates, s.dgates[place]);
     __syncthreads();
-    if (uniform(warp_index()) == kWarps - 1) s.gate_gradients.finish(s.dgates[h]);
+    if (uniform(warp_index()) == kWarps - 1) s.gate_gradients.finish(s.dgates[place]);
   }
   // Its reads hide behind the last products, and its writes behind the copies of dq and dk.
-  const GateOutputs<Element> gate_outputs = {dbeta, dg, rest...};
-  const GateWriter<Config, GateOutputs<Element>> gate_writer(gate_outputs, first, first_head, tokens);
+  const Writer gate_writer(gate_outputs, first, first_head, tokens, (Config::group - 1) / kBatch * kBatch);
   sums.finish();
   copier.run_stores([&] {
     copier.store(dq, first, key_column, s.rows[kQueries], valid_rows);
