@@ -5,7 +5,8 @@ from dataclasses import replace
 import numpy as np
 import pytest
 
-from tests.support.attention import RAGGED, TOLERANCE, Case, on_both_tiers
+from tests.support.attention import RAGGED, TOLERANCE, Case
+from tests.support.backends import on_both_tiers
 from tests.support.operators import (
     bf16,
     check_operator,

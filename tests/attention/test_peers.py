@@ -3,7 +3,8 @@
 import numpy as np
 import pytest
 
-from tests.support.attention import RAGGED, Case, on_both_tiers
+from tests.support.attention import RAGGED, Case
+from tests.support.backends import on_both_tiers
 from tests.support.compare import relative_error
 from tests.support.operators import documents, on_the_gpu
 

@@ -5,7 +5,8 @@ from dataclasses import replace
 import numpy as np
 import pytest
 
-from tests.support.attention import Case, backward_types, on_both_tiers
+from tests.support.attention import Case, backward_types
+from tests.support.backends import on_both_tiers
 from tests.support.far_apart import run_far_apart
 from tests.support.lowering import HOPPER, candidates
 from tests.support.operators import documents

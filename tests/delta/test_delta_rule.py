@@ -6,11 +6,13 @@ from functools import partial
 import numpy as np
 import pytest
 
+from tests.support.backends import on_both_tiers
 from tests.support.compare import assert_close
 from tests.support.delta_rule import (
     RAGGED,
     RESULTS,
     TOLERANCE,
+    assert_same_bits,
     random_inputs,
     recurrence,
     run_kernels,
@@ -24,7 +26,6 @@ from trainer_compiler.ops.delta_rule import DeltaRuleBackward
 
 A100_SHARED_BYTES = 163 << 10
 
-on_each_tier = pytest.mark.parametrize("tier", ["portable", "sm90"])
 # For tests that need kernels of their own, which take nvcc far longer than the emulator.
 slow_on_the_gpu = pytest.mark.parametrize(
     "backend", ["emulator", pytest.param("gpu", marks=[pytest.mark.gpu, pytest.mark.slow])]
@@ -51,12 +52,8 @@ def check(inputs, backend, tier, sizes=(128, 128), negligible=()):
             compare_output(actual, expected[name], TOLERANCE, name)
 
 
-def assert_same_bits(first, second):
-    assert [name for name in RESULTS if first[name].tobytes() != second[name].tobytes()] == []
-
-
 @on_both_backends
-@on_each_tier
+@on_both_tiers
 @pytest.mark.parametrize(
     "lengths",
     [RAGGED, (400,), (64, 64, 128), (2,), (70, *[1] * 70)],
@@ -67,7 +64,7 @@ def test_documents(backend, tier, lengths):
 
 
 @slow_on_the_gpu
-@on_each_tier
+@on_both_tiers
 @pytest.mark.parametrize(("key_heads", "value_heads"), [(2, 6), (2, 2), (1, 5)])
 def test_head_counts(backend, tier, key_heads, value_heads):
     check(random_inputs(documents(100, 50), key_heads, value_heads), backend, tier)
@@ -80,7 +77,7 @@ def test_other_head_sizes(backend, tier, sizes):
 
 
 @on_both_backends
-@on_each_tier
+@on_both_tiers
 @pytest.mark.parametrize(
     ("gate", "value", "negligible"),
     [
@@ -100,7 +97,7 @@ def test_extreme_gates(backend, tier, gate, value, negligible):
 
 
 @on_both_backends
-@on_each_tier
+@on_both_tiers
 def test_extreme_gates_mixed(backend, tier):
     inputs, rng = random_inputs(documents(140, 60)), np.random.default_rng(1)
     shape = inputs["g"].shape
@@ -110,7 +107,7 @@ def test_extreme_gates_mixed(backend, tier):
 
 
 @on_both_backends
-@on_each_tier
+@on_both_tiers
 def test_rows_of_any_norm(backend, tier):
     inputs = random_inputs(documents(140))
     for name in "q", "k":
@@ -121,7 +118,7 @@ def test_rows_of_any_norm(backend, tier):
 
 
 @on_both_backends
-@on_each_tier
+@on_both_tiers
 @pytest.mark.parametrize("tokens", [500, pytest.param(8000, marks=pytest.mark.slow)])
 def test_one_token_over_and_over(backend, tier, tokens):
     """Identical keys make the triangular system as badly conditioned as it can be."""
@@ -138,7 +135,7 @@ def test_one_token_over_and_over(backend, tier, tokens):
 
 
 @on_both_backends
-@on_each_tier
+@on_both_tiers
 @pytest.mark.parametrize("changed", [3, 5])
 def test_a_document_leaves_the_others_bits_alone(backend, tier, changed):
     inputs = random_inputs(documents(*RAGGED))
@@ -150,7 +147,7 @@ def test_a_document_leaves_the_others_bits_alone(backend, tier, changed):
 
 
 @slow_on_the_gpu
-@on_each_tier
+@on_both_tiers
 def test_the_bits_depend_on_neither_the_run_nor_the_memory(backend, tier):
     again = partial(run_kernels, random_inputs(documents(200, 70), 2, 6), backend, tier)
     first = again()
@@ -159,14 +156,14 @@ def test_the_bits_depend_on_neither_the_run_nor_the_memory(backend, tier):
 
 
 @on_both_backends
-@on_each_tier
+@on_both_tiers
 def test_offsets_past_32_bits(backend, tier):
     again = partial(run_kernels, random_inputs(documents(100, 30)), backend, tier)
     assert_same_bits(again(), again(runner=run_far_apart))
 
 
 @on_both_backends
-@on_each_tier
+@on_both_tiers
 @pytest.mark.parametrize("gate", ["g", "beta"])
 def test_a_nan_gate_is_not_hidden(backend, tier, gate):
     inputs = random_inputs(documents(70))

@@ -5,7 +5,14 @@ from dataclasses import replace
 import numpy as np
 import pytest
 
-from tests.support.delta_rule import RAGGED, TOLERANCE, random_inputs, recurrence
+from tests.support.backends import on_both_tiers
+from tests.support.delta_rule import (
+    RAGGED,
+    TOLERANCE,
+    assert_same_bits,
+    random_inputs,
+    recurrence,
+)
 from tests.support.far_apart import run_far_apart
 from tests.support.operators import bf16, compare_output, documents, normal, on_both_backends, run_operator
 from trainer_compiler.ops.delta_gates import DeltaGates, DeltaGatesBackward
@@ -16,8 +23,6 @@ from trainer_runtime.program import Compute
 
 FORWARD, BACKWARD = DeltaRule(128, 128), DeltaRuleBackward(128, 128)
 RESULTS = ("out", "dq", "dk", "dv", "db", "da", "da_log", "ddt_bias")
-
-on_each_tier = pytest.mark.parametrize("tier", ["portable", "sm90"])
 
 
 def with_logits(lengths, key_heads=2, heads=6):
@@ -32,12 +37,8 @@ def fused(inputs, backend, tier, run=run_operator, backward=BACKWARD):
     return dict(zip(RESULTS, outputs, strict=True))
 
 
-def same_bits(first, second):
-    return [name for name in RESULTS if first[name].tobytes() == second[name].tobytes()]
-
-
 @on_both_backends
-@on_each_tier
+@on_both_tiers
 @pytest.mark.parametrize(
     ("lengths", "heads"), [(RAGGED, (2, 6)), ((97,), (2, 6)), ((40, 30), (1, 9))], ids=str
 )
@@ -52,7 +53,7 @@ def test_results_match_the_gates_and_the_recurrence(backend, tier, lengths, head
 
 
 @on_both_backends
-@on_each_tier
+@on_both_tiers
 def test_fusion_changes_only_the_order_of_the_sums_over_tokens(backend, tier):
     q, k, v, b, a, row, dout, *per_head = inputs = with_logits((200, 70))
     b[:4], a[4:8] = bf16([[-200], [200], [-20], [20]]), bf16([[-41], [199], [-200], [20]])
@@ -63,19 +64,19 @@ def test_fusion_changes_only_the_order_of_the_sums_over_tokens(backend, tier):
     dba, *sums = run_operator(DeltaGatesBackward(), [*logits, *dgates], backend)
     apart = dict(zip(RESULTS, (out, dq, dk, dv, *np.hsplit(dba, 2), *sums), strict=True))
     together = fused(inputs, backend, tier)
-    assert same_bits(together, apart)[:6] == list(RESULTS[:6])
-    for name in RESULTS[6:]:
-        compare_output(together[name], apart[name], None, name)
+    for name in "da_log", "ddt_bias":
+        compare_output(together.pop(name), apart.pop(name), None, name)
+    assert_same_bits(together, apart)
 
 
 @on_both_backends
-@on_each_tier
+@on_both_tiers
 def test_the_bits_depend_on_neither_the_passes_nor_the_offsets(backend, tier):
     inputs = with_logits((100, 30))
     first = fused(inputs, backend, tier)
     in_two_passes = fused(inputs, backend, tier, backward=replace(BACKWARD, workspace_bytes=0))
-    assert same_bits(first, in_two_passes) == list(RESULTS)
-    assert same_bits(first, fused(inputs, backend, tier, run_far_apart)) == list(RESULTS)
+    assert_same_bits(first, in_two_passes)
+    assert_same_bits(first, fused(inputs, backend, tier, run_far_apart))
 
 
 @pytest.mark.parametrize("gpus", ["1xH200", "1xB200", "1xA100"])

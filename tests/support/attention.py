@@ -3,7 +3,6 @@
 from dataclasses import dataclass
 
 import numpy as np
-import pytest
 
 from tests.support.operators import check_operator, normal, run_operator
 from trainer_compiler.ir import Type
@@ -12,7 +11,6 @@ from trainer_compiler.ops.attention import Attention, AttentionGrad
 RAGGED = (1, 2, 3, 4, 63, 64, 65, 130)
 # Both the weights and the results are rounded to bf16, at 1.7e-3 each.
 TOLERANCE, LOGSUMEXP_TOLERANCE = 3e-3, 1e-6
-on_both_tiers = pytest.mark.parametrize("tier", ["portable", "sm90"])
 
 
 def backward_types(tokens, head_dim=256):

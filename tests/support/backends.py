@@ -13,6 +13,7 @@ from tests.support.lowering import GUARD_BYTES, HOPPER, compile_for, load_kernel
 from trainer_runtime.program import Copy, Launch, RaggedAttention, Zero
 
 GPU = pytest.param("gpu", marks=pytest.mark.gpu)
+on_both_tiers = pytest.mark.parametrize("tier", ["portable", "sm90"])
 on_both_backends = pytest.mark.parametrize("backend", ["emulator", GPU])
 on_the_gpu = pytest.mark.parametrize("backend", [GPU])
 

@@ -46,6 +46,11 @@ def run_kernels(inputs, backend, tier, sizes=(128, 128), runner=run_operator):
     return dict(zip(RESULTS, (*forward, *backward), strict=True))
 
 
+def assert_same_bits(first, second):
+    assert first.keys() == second.keys()
+    assert [name for name in first if first[name].tobytes() != second[name].tobytes()] == []
+
+
 def recurrence(q, k, v, beta, g, documents, dout, key_dim=128):
     """The output and the gradients, by the names in RESULTS."""
     tokens, heads = beta.shape
