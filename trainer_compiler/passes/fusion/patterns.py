@@ -44,13 +44,14 @@ def gates_into_delta_rule(graph: Graph) -> Iterator[Rewrite]:
     for node in graph.nodes:
         if not isinstance(node.operator, DeltaRule):
             continue
-        gates, same = (sole_producer(graph, value) for value in node.inputs[3:5])
-        if gates and same and gates.operator == DeltaGates() and gates.outputs == node.inputs[3:5]:
+        q, k, v, beta, g, documents = node.inputs[:6]
+        gates = sole_producer(graph, beta) and sole_producer(graph, g)
+        if gates and gates.operator == DeltaGates() and gates.outputs == (beta, g):
             ba, a_log, dt_bias = gates.inputs
             halves = Split(1, a_log.shape * 2)
             b, a = (Value(f"{ba.name}.{i}", half) for i, half in enumerate(halves.infer([ba.type])))
             split = replace(gates, operator=halves, inputs=(ba,), outputs=(b, a))
-            fused = replace(node, inputs=(*node.inputs[:3], b, a, node.inputs[5], a_log, dt_bias))
+            fused = replace(node, inputs=(q, k, v, b, a, documents, a_log, dt_bias))
             yield Rewrite("gates into the delta rule", (gates, node), (split, fused), node)
 
 
