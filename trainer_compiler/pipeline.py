@@ -15,6 +15,7 @@ from trainer_compiler.emit.sources import Source, Sources
 from trainer_compiler.ir.printer import format_graph
 from trainer_compiler.ir.verifier import verify
 from trainer_compiler.plan.checker import check_program
+from trainer_compiler.plan.cost import warn_of_unknown_rates
 from trainer_compiler.plan.planner import Plan, Planner
 from trainer_compiler.plan.refusal import refuse
 from trainer_compiler.report.figures import figures
@@ -33,6 +34,7 @@ class Compiled:
 
 def compile_job(job: JobSpec, tuning: Tuning = UNTUNED) -> Compiled:
     """Everything that needs neither nvcc nor a folder."""
+    warn_of_unknown_rates(job.hardware)
     planner = Planner(job, tuning.timings)
     plan = planner.fastest()
     if plan is None:

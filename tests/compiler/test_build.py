@@ -119,6 +119,15 @@ def test_a_shape_that_no_kernel_takes_is_refused(command):
     assert status == 1 and "No kernel for H100 runs rope" in said and "--gpus cpu" in said
 
 
+@pytest.mark.parametrize("card", ["a100", "b200", "h100", "h200"])
+def test_only_a_misspelt_kernel_rate_gets_a_warning(command, card):
+    spec = (ROOT / f"model_specs/hardware/{card}.toml").read_text()
+    Path("card.toml").write_text(spec.replace('"attention.portable"', '"atention.portable"'))
+    status, _, said = command("build", *TINY, "--gpus", "card.toml", "--plan-only")
+    (warning,) = [line for line in said.splitlines() if line.startswith("Warning")]
+    assert status == 0 and "'atention.portable'" in warning and "mean 'attention.portable'" in warning
+
+
 def test_a_name_cannot_lead_out_of_generated(command):
     Path("a.toml").write_text('name = "../../x y"\n' + (ROOT / "model_specs/tiny-hybrid.toml").read_text())
     assert command("build", "a.toml", "--gpus", "cpu")[0] == 0

@@ -2,7 +2,9 @@
 
 from __future__ import annotations
 
+import difflib
 import math
+import sys
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
 from typing import Any
@@ -14,7 +16,7 @@ from trainer_compiler.ops.implementation import CANDIDATES, Implementation, Targ
 from trainer_compiler.ops.movement import AllReduce, Exchange, HostTransfer
 from trainer_compiler.ops.optimizer import CastShard
 from trainer_compiler.ops.views import Layout
-from trainer_compiler.spec import JobSpec
+from trainer_compiler.spec import HardwareSpec, JobSpec
 from trainer_runtime.errors import UserError
 
 # By --kernels. Of two candidates with one predicted time, the earlier tier wins.
@@ -44,6 +46,14 @@ def timing_key(implementation: Implementation[Any]) -> str:
     """Names a candidate at given types in the figures that `trainer-compiler tune` saves."""
     types = ", ".join(map(str, implementation.inputs))
     return f"{type(implementation).__name__} {implementation.operator!r} {types}"
+
+
+def warn_of_unknown_rates(card: HardwareSpec) -> None:
+    """Not an error, because a spec may name a kernel of another release."""
+    known = {f"{operator.name}.{kind.tier}" for operator, kinds in CANDIDATES.items() for kind in kinds}
+    for key in sorted(card.kernel_rates.keys() - known):
+        hint = "".join(f" Did you mean {name!r}?" for name in difflib.get_close_matches(key, known, 1))
+        print(f"Warning: ignoring {key!r} in [kernel_rates], which names no kernel.{hint}", file=sys.stderr)
 
 
 class CostModel:
