@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import difflib
 import math
 import sys
 from collections.abc import Mapping, Sequence
@@ -17,6 +16,7 @@ from trainer_compiler.ops.movement import AllReduce, Exchange, HostTransfer
 from trainer_compiler.ops.optimizer import CastShard
 from trainer_compiler.ops.views import Layout
 from trainer_compiler.spec import HardwareSpec, JobSpec
+from trainer_compiler.spec.table import suggestion
 from trainer_runtime.errors import UserError
 
 # By --kernels. Of two candidates with one predicted time, the earlier tier wins.
@@ -52,7 +52,7 @@ def warn_of_unknown_rates(card: HardwareSpec) -> None:
     """Not an error, because a spec may name a kernel of another release."""
     known = {f"{operator.name}.{kind.tier}" for operator, kinds in CANDIDATES.items() for kind in kinds}
     for key in sorted(card.kernel_rates.keys() - known):
-        hint = "".join(f" Did you mean {name!r}?" for name in difflib.get_close_matches(key, known, 1))
+        hint = suggestion(key, known, repr)
         print(f"Warning: ignoring {key!r} in [kernel_rates], which names no kernel.{hint}", file=sys.stderr)
 
 

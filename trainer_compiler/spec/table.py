@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import difflib
 import tomllib
-from collections.abc import Collection, Iterable, Mapping
+from collections.abc import Callable, Collection, Iterable, Mapping
 from pathlib import Path
 from sys import float_info
 from typing import Any, NoReturn
@@ -14,9 +14,9 @@ from trainer_runtime.errors import UserError
 SPEC_FORMAT = 1
 
 
-def suggestion(word: str, known: Iterable[str]) -> str:
+def suggestion(word: str, known: Iterable[str], show: Callable[[str], str] = str) -> str:
     close = difflib.get_close_matches(word, list(known), n=1)
-    return f" Did you mean {close[0]}?" if close else ""
+    return f" Did you mean {show(close[0])}?" if close else ""
 
 
 class Table:
