@@ -2,7 +2,7 @@
 
 from collections.abc import Callable
 
-from trainer_compiler.models import llama, mistral, qwen2, qwen3, qwen3_5
+from trainer_compiler.models import llama, qwen2, qwen3, qwen3_5
 from trainer_compiler.models.network import Definition, Network, Parameter
 from trainer_compiler.models.objective import Objective, next_token_loss
 from trainer_compiler.spec import ModelSpec
@@ -12,7 +12,7 @@ __all__ = ["Definition", "Parameter", "define"]
 
 _ARCHITECTURES: dict[str, Callable[[Network], Definition]] = {
     "llama": llama.define,
-    "mistral": mistral.define,
+    "mistral": llama.define,  # `make_job` keeps rows within its sliding window, which then hides nothing
     "qwen2": qwen2.define,
     "qwen3": qwen3.define,
     "qwen3_5": qwen3_5.define,

@@ -1,4 +1,4 @@
-"""Llama, and the models that share its layout, such as SmolLM2."""
+"""Llama, and the models that share its layout, such as Mistral and SmolLM2."""
 
 from trainer_compiler.ir import Value
 from trainer_compiler.models.decoder import attend, decoder, project_out, project_qkv

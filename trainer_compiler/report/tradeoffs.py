@@ -134,5 +134,5 @@ def _greatest_budget(plan: Plan) -> int:
     absent = sum(
         item.nbytes for name, item in items.items() if item.keepable and plan.choices[name] != "keep"
     )
-    usual = (card.memory_bytes - card.reserve_bytes) // (job.ranks if card.is_cpu else 1)
+    usual = card.default_budget(job.ranks)
     return min(max(usual, job.memory_budget), rounded_up(round(1.01 * (plan.peak_bytes + absent)), 3))

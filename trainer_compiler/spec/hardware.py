@@ -52,6 +52,15 @@ class HardwareSpec:
     def is_cpu(self) -> bool:
         return self.architecture == "cpu"
 
+    @property
+    def capability(self) -> int:
+        """A GPU's compute capability, as 90 for sm_90a."""
+        return int(self.architecture.removeprefix("sm_").removesuffix("a"))
+
+    def default_budget(self, ranks: int) -> int:
+        """For each rank. Those on the CPU share one memory."""
+        return (self.memory_bytes - self.reserve_bytes) // (ranks if self.is_cpu else 1)
+
     def gpus_flag(self, ranks: int) -> str:
         """The value of --gpus that asks for so many of this card."""
         return f"{ranks}x{self.given_as or self.name}"
@@ -152,7 +161,7 @@ def _spec_of(gpu: LocalGpu) -> HardwareSpec:
     capability = 10 * gpu.capability[0] + gpu.capability[1]
 
     def generations_apart(card: HardwareSpec) -> int:
-        return abs(int(card.architecture.removeprefix("sm_").removesuffix("a")) - capability)
+        return abs(card.capability - capability)
 
     def memory_apart(card: HardwareSpec) -> float:
         return abs(math.log(card.memory_bytes / gpu.memory_bytes))

@@ -121,6 +121,7 @@ def make_job(
     seq_len = _usual_row(model, context_parallel) if seq_len is None else seq_len
     if not 2 <= seq_len <= LONGEST_SEQ_LEN:
         raise UserError(f"--seq-len must be from 2 to {LONGEST_SEQ_LEN:,}, not {seq_len}.")
+    _check_window(model, seq_len)
     if gradient_accumulation_steps < 1:
         raise UserError(
             f"--gradient-accumulation-steps must be 1 or more, not {gradient_accumulation_steps}."
@@ -177,6 +178,14 @@ def format_size(size: float) -> str:
     return f"{size:.0f} B"
 
 
+def _check_window(model: ModelSpec, seq_len: int) -> None:
+    if (window := model.sliding_window) is not None and window < seq_len:
+        raise UserError(
+            f"{model.name} has sliding_window = {window}, and sliding-window attention is not supported. "
+            f"Build with --seq-len {window} or less, where the window hides nothing."
+        )
+
+
 def _check_precision(precision: Precision, card: HardwareSpec) -> None:
     if precision not in PRECISIONS:
         raise UserError(f"--precision takes one of {', '.join(PRECISIONS)}, not {precision!r}.")
@@ -184,7 +193,7 @@ def _check_precision(precision: Precision, card: HardwareSpec) -> None:
         return
     if precision == "fp32":
         raise UserError("GPU kernels compute in bf16. Drop --precision fp32, or build with --gpus cpu.")
-    if int(re.sub(r"\D", "", card.architecture)) < _FIRST_WITH_FP8:
+    if card.capability < _FIRST_WITH_FP8:
         raise UserError(
             f"{card.name} ({card.architecture}) has no fp8, which came with sm_{_FIRST_WITH_FP8}. "
             f"Drop --precision {precision}."
@@ -213,7 +222,7 @@ def _check_row_multiple(job: JobSpec) -> None:
 
 def _budget(asked: str | int | None, card: HardwareSpec, ranks: int) -> int:
     if asked is None:
-        return (card.memory_bytes - card.reserve_bytes) // (ranks if card.is_cpu else 1)
+        return card.default_budget(ranks)
     budget = parse_size(asked, "--memory-budget")
     if budget > card.memory_bytes:
         raise UserError(

@@ -121,14 +121,15 @@ def without(config, key):
 
 def test_mistrals_window_is_refused_only_where_it_would_hide_tokens():
     config = load_model("mistral-7b-instruct-v0.3").first_layers(1).to_config()
-    assert define(model_from_config(config, "v0.3"), 32768, "bf16")
+    assert make_job(model_from_config(config, "v0.3"), "cpu", seq_len=32768)
     assert model_from_config(config | {"sliding_window": 512}, "short").seq_len == 512
     # A config that does not mention the window has transformers' default.
     for windowed in (config | {"sliding_window": 4096}, without(config, "sliding_window")):
         spec = model_from_config(windowed, "v0.1")
-        assert define(spec, 4096, "bf16")
-        with pytest.raises(UserError, match=r"sliding_window = 4096.* --seq-len 4096 or less"):
-            define(spec, 4097, "bf16")
+        assert make_job(spec, "cpu", seq_len=4096)
+        for flags in ({"seq_len": 4097}, {"seq_len": 8192, "context_parallel": 2}):
+            with pytest.raises(UserError, match=r"sliding_window = 4096.* --seq-len 4096 or less"):
+                make_job(spec, "2xcpu", **flags)
 
 
 MISTRAL = CONFIGS["mistral"] | {"model_type": "mistral"}
