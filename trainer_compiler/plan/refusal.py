@@ -7,7 +7,7 @@ from __future__ import annotations
 
 import math
 import shlex
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterator, Sequence
 from dataclasses import replace
 from itertools import takewhile
 from typing import Any
@@ -47,31 +47,31 @@ def refuse(planner: Planner) -> UserError:
 
 def _advice(planner: Planner) -> str:
     if remedies := list(_remedies(planner)):
-        return f"It would fit with any one of: {'; '.join(remedies)}."
+        return _offer(remedies)
     short = round_up(_SHORT_ROW, planner.job.row_multiple)
     if planner.job.seq_len > short and (gpus := _more_gpus(_changed(planner, seq_len=short))):
         return f"No one flag is enough, but it would fit with: --seq-len {short} {gpus}."
     return "Use a smaller model."
 
 
+def _advice_for_a_long_row(planner: Planner) -> str:
+    remedies = [flags for remedy in (_shared_rows, _rows_with_fewer_launches) if (flags := remedy(planner))]
+    return _offer(remedies) if remedies else "Use a smaller model and a shorter row."
+
+
+def _offer(remedies: Sequence[str]) -> str:
+    return f"It would fit with{' any one of' if len(remedies) > 1 else ''}: {'; '.join(remedies)}."
+
+
 def _remedies(planner: Planner) -> Iterator[str]:
     """Any but a larger budget takes new plans to prove. So a very large graph gets only one such remedy."""
     is_large = len(planner.leanest.training.graph.nodes) > _MOST_NODES_FOR_EVERY_REMEDY
-    for remedy in sorted(_REMEDIES, key=lambda remedy: is_large and remedy is _shared_rows):  # the slowest
+    slowest_last = sorted(_REMEDIES, key=lambda remedy: remedy is _shared_rows)
+    for remedy in slowest_last if is_large else _REMEDIES:
         if flag := remedy(planner):
             yield flag
             if is_large and remedy is not _larger_budget:
                 return
-
-
-def _advice_for_a_long_row(planner: Planner) -> str:
-    match [flags for remedy in (_shared_rows, _rows_with_fewer_launches) if (flags := remedy(planner))]:
-        case []:
-            return "Use a smaller model and a shorter row."
-        case [flags]:
-            return f"It would fit with: {flags}."
-        case remedies:
-            return f"It would fit with any one of: {'; '.join(remedies)}."
 
 
 def _rows_with_fewer_launches(planner: Planner) -> str | None:
@@ -116,7 +116,7 @@ def _least_degree(planner: Planner) -> int | None:
 def _larger_budget(planner: Planner) -> str | None:
     job, card = planner.job, planner.job.hardware
     # The CPU's reserve is a guess at NumPy's temporaries. A GPU's is for the driver, which does take it.
-    most = card.memory_bytes // job.ranks if card.is_cpu else card.memory_bytes - card.reserve_bytes
+    most = card.memory_bytes // job.ranks if card.is_cpu else card.default_budget(job.ranks)
     if planner.smallest.peak_bytes > most:
         return None
     return f"--memory-budget {as_flag(min(planner.least_budget, most))}"
@@ -180,7 +180,7 @@ def _more_gpus(planner: Planner) -> str | None:
 
 def _adapters(planner: Planner) -> str | None:
     job = planner.job
-    if job.lora_r or job.freeze or job.model.hidden_size < _USUAL_LORA_R:
+    if job.lora_r or job.freeze or job.model.added_tokens or job.model.hidden_size < _USUAL_LORA_R:
         return None
     fits = _changed(planner, lora_r=_USUAL_LORA_R).leanest.peak_bytes <= job.memory_budget
     return f"--lora-r {_USUAL_LORA_R}" if fits else None

@@ -27,8 +27,8 @@ slow = pytest.mark.slow
 SPEED = "predicted_tokens_per_second"
 
 
-def job_of(model, gpus, **flags):
-    return make_job(load_model(model), gpus, **flags)
+def job_of(model, gpus, add_tokens=(), **flags):
+    return make_job(load_model(model, add_tokens), gpus, **flags)
 
 
 def plan_for(**flags):
@@ -80,6 +80,10 @@ DEEP = {"model": "qwen3-0.6b", "gpus": "8xH100", "layers": 10, "seq_len": 65536}
         (
             {"model": "qwen3-8b", "gpus": "1xRTX4090", "layers": 2, "seq_len": 1024},
             {"host_memory", "lora_r", "gpus"},
+        ),
+        (
+            {"model": "qwen3-8b", "gpus": "1xRTX4090", "layers": 2, "seq_len": 1024, "add_tokens": ["<new>"]},
+            {"host_memory", "gpus"},
         ),
         (
             {"model": "qwen3-8b", "gpus": "2xRTX4090", "layers": 2, "seq_len": 65536, "memory_budget": "6GB"},
