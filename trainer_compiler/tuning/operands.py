@@ -22,8 +22,9 @@ SIGNS = (1, -1)
 def random_values(program: Program, tensor: Tensor, sign: int, random: np.random.Generator) -> np.ndarray:
     """All of the tensor's elements, or a pattern to repeat."""
     ports, count = program.ports, min(tensor.size, PERIOD)
-    if tensor.buffer == ports.documents.buffer:  # one document, as the predictions assume
-        return np.repeat([0, tensor.shape[-1]], tensor.pitch)
+    if tensor.buffer == ports.documents.buffer:  # as long as they may be, as the predictions assume
+        starts = np.arange(tensor.pitch) // program.job.seq_len * program.job.seq_len
+        return np.concatenate([starts, np.minimum(starts + program.job.seq_len, tensor.shape[-1])])
     if tensor.buffer in (ports.tokens.buffer, ports.targets.buffer):
         return random.integers(program.model.vocab_size, size=count)
     if tensor.buffer == ports.settings.buffer:

@@ -2,15 +2,20 @@
 
 import itertools
 import json
+from dataclasses import replace
 
 import numpy as np
 import pytest
 
+from harness.lowering import HOPPER
 from tests.support import gpus
 from tests.support.fake_cuda import FakeDriver
 from tests.support.models import compile_program, run_python
 from tests.support.reports import compile_report, run_compiler
 from trainer_compiler.emit.sources import Sources
+from trainer_compiler.ops.attention.operators import Attention, AttentionGrad
+from trainer_compiler.ops.delta.rule import DeltaRule, DeltaRuleGrad
+from trainer_compiler.ops.launch.implementation import Implementation
 from trainer_compiler.plan.cost import timing_key
 from trainer_compiler.plan.streams import stream_of
 from trainer_compiler.tuning import race, store
@@ -33,6 +38,26 @@ def test_the_trials_of_a_stored_program_are_what_the_planner_asks_about():
         operands = sorted({*trial.inputs, *trial.outputs}, key=lambda tensor: tensor.offset)
         assert all(a.end <= b.offset for a, b in itertools.pairwise(operands))
         assert operands[-1].end <= trial.arena_bytes
+
+
+@pytest.mark.parametrize(
+    ("operator", "change"),
+    [
+        (DeltaRule(128, 128), {"in_segments": True}),
+        (DeltaRuleGrad(128, 128), {"in_segments": True}),
+        (Attention(128), {"longest_document": 64}),
+        (AttentionGrad(128), {"longest_document": 64}),
+    ],
+)
+def test_an_attribute_that_changes_the_work_has_its_own_timing(operator, change):
+    plain, changed = (Implementation(it, (), HOPPER) for it in (operator, replace(operator, **change)))
+    assert timing_key(plain) != timing_key(changed)
+
+
+def test_with_shared_prefixes_no_timed_document_is_longer_than_the_kernels_were_promised():
+    program = compile_program("tiny-hybrid", "H200", layers=1, seq_len=64, share_prefixes=2.5)
+    starts, ends = random_values(program, program.ports.documents, 1, None).reshape(2, -1)
+    assert sorted({*zip(starts, ends, strict=True)}) == [(0, 64), (64, 128), (128, 160)]
 
 
 def test_a_weight_gradient_is_summed_in_place_and_no_activation_is_overwritten():

@@ -1,9 +1,9 @@
-"""Causal, grouped-query attention within documents. Its kernels are in the `attention_*` modules."""
+"""Causal, grouped-query attention within documents."""
 
 from __future__ import annotations
 
 from collections.abc import Iterator, Sequence
-from dataclasses import dataclass, field
+from dataclasses import dataclass
 
 import numpy as np
 
@@ -57,8 +57,7 @@ class Attention(Operator, name="attention"):
     """(q[T, Hq * d], k[T, Hkv * d], v[T, Hkv * d], documents[2, T]) -> (out[T, Hq * d], logsumexp[Hq, T])."""
 
     head_dim: int
-    # A bound on the documents, if there is one below the row. Saved timings go by the repr, which lacks it.
-    longest_document: int = field(default=0, repr=False)
+    longest_document: int = 0  # a bound on the documents, if there is one below the row
 
     def infer(self, inputs: Sequence[Type]) -> Sequence[Type]:
         require(len(inputs) == 4, "takes q, k, v and documents")
@@ -108,7 +107,7 @@ class AttentionGrad(Operator, name="attention_grad"):
     head_dim: int
     # What the kernels' scratch buffers may take, if they can run in so little. Results do not depend on it.
     workspace_bytes: int = 2_500_000_000
-    longest_document: int = field(default=0, repr=False)
+    longest_document: int = 0
 
     def infer(self, inputs: Sequence[Type]) -> Sequence[Type]:
         out, logsumexp = Attention(self.head_dim).infer(inputs[:4])

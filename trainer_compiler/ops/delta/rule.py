@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 from collections.abc import Sequence
-from dataclasses import dataclass, field, replace
+from dataclasses import dataclass, replace
 
 import numpy as np
 
@@ -30,8 +30,8 @@ class DeltaRule(Operator, name="delta_rule"):
     value_dim: int
     workspace_bytes: int = WORKSPACE_BYTES
     # Whether kernels that would leave most of the card idle may scan segments of the row side by side, which
-    # rounds differently. Saved timings go by the repr, which lacks it.
-    in_segments: bool = field(default=False, repr=False)
+    # rounds differently.
+    in_segments: bool = False
 
     def infer(self, inputs: Sequence[Type]) -> Sequence[Type]:
         q, k, v, beta, g, documents, *per_head = inputs
@@ -78,7 +78,7 @@ class DeltaRuleGrad(Operator, name="delta_rule_backward"):
     key_dim: int
     value_dim: int
     workspace_bytes: int = WORKSPACE_BYTES
-    in_segments: bool = field(default=False, repr=False)
+    in_segments: bool = False
 
     @property
     def forward(self) -> DeltaRule:
