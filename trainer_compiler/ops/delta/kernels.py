@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
 from typing import ClassVar, TypeVar
 
@@ -23,6 +23,7 @@ from trainer_runtime.program import TensorMap
 from trainer_runtime.tensor import Tensor
 
 Rule = TypeVar("Rule", DeltaRule, DeltaRuleGrad)
+_Scratch = Mapping[str, Tensor]  # the workspace, by the names that `_workspace_of` gives
 
 SLICE = 64  # the value features that a block of a scan takes
 GATE_VECTORS = 8  # in a chunk's record
@@ -72,12 +73,12 @@ class _DeltaKernels(Implementation[Rule]):
         """The kernel argument through which this tier copies tiles of `matrix`."""
         return matrix
 
-    def workspace_for(self, records: int) -> list[Type]:
-        """The gates, the inverses and the scores, with a record for each chunk of each value head."""
+    def workspace_for(self, records: int) -> dict[str, Type]:
+        """The buffers that have a record for each chunk of each value head."""
         square = Type("bf16", (records * CHUNK, CHUNK))
-        return [Type("f32", (records, GATE_VECTORS * CHUNK)), square, square]
+        return {"gates": Type("f32", (records, GATE_VECTORS * CHUNK)), "inverses": square, "scores": square}
 
-    def run_pass(self, inputs: Tensors, outputs: Tensors, workspace: Tensors) -> list[Call]:
+    def run_pass(self, inputs: Tensors, outputs: Tensors, workspace: _Scratch) -> list[Call]:
         raise NotImplementedError
 
     @property
@@ -103,7 +104,7 @@ class _DeltaKernels(Implementation[Rule]):
     @property
     def key_heads(self) -> int:
         """How many one pass takes. The heads go through in as few equal passes as fit the workspace."""
-        each = sum(buffer.nbytes for buffer in self._workspace_of(self.group))
+        each = sum(buffer.nbytes for buffer in self._workspace_of(self.group).values())
         most = min(self.all_key_heads, max(1, self.operator.workspace_bytes // each))
         return next(heads for heads in range(most, 0, -1) if self.all_key_heads % heads == 0)
 
@@ -124,11 +125,18 @@ class _DeltaKernels(Implementation[Rule]):
     def segments(self) -> int:
         return ceil_div(self.chunks, self.segment_length)
 
-    def segment_workspace(self, heads: int) -> list[Type]:
+    def segment_workspace(self, heads: int) -> dict[str, Type]:
         """For each segment and value head: the transition, and what it leaves in each direction."""
-        sizes = self.operator.key_dim, *[self.operator.value_dim] * self.directions
-        buffers = [Type("f32", (self.segments * heads * rows, self.operator.key_dim)) for rows in sizes]
-        return buffers if self.segments > 1 else []
+        if self.segments == 1:
+            return {}
+        key_dim = self.operator.key_dim
+        rows = {"transitions": key_dim} | dict.fromkeys(self.segment_ends, self.operator.value_dim)
+        return {name: Type("f32", (self.segments * heads * count, key_dim)) for name, count in rows.items()}
+
+    @property
+    def segment_ends(self) -> tuple[str, ...]:
+        """The buffers for what the segments leave, one for each direction."""
+        return ("ends", "dends")[: self.directions]
 
     @property
     def key_tile_bytes(self) -> int:
@@ -158,10 +166,10 @@ class _DeltaKernels(Implementation[Rule]):
         return None
 
     def workspace(self) -> Sequence[Type]:
-        return self._workspace_of(self.key_heads * self.group)
+        return list(self._workspace_of(self.key_heads * self.group).values())
 
-    def _workspace_of(self, heads: int) -> list[Type]:
-        return [*self.workspace_for(self.chunks * heads), *self.segment_workspace(heads)]
+    def _workspace_of(self, heads: int) -> dict[str, Type]:
+        return self.workspace_for(self.chunks * heads) | self.segment_workspace(heads)
 
     def extra_traffic(self) -> int:
         """The segments' summaries read about a key and a value for each token, in each direction."""
@@ -169,6 +177,7 @@ class _DeltaKernels(Implementation[Rule]):
 
     def calls(self, inputs: Tensors, outputs: Tensors, workspace: Tensors) -> Sequence[Call]:
         passes = self.all_key_heads // self.key_heads
+        scratch = dict(zip(self._workspace_of(self.key_heads * self.group), workspace, strict=True))
 
         def share(matrix: Tensor, index: int) -> Tensor:
             width = matrix.shape[-1] // passes
@@ -177,9 +186,7 @@ class _DeltaKernels(Implementation[Rule]):
         return [
             call
             for i in range(passes)
-            for call in self.run_pass(
-                [share(x, i) for x in inputs], [share(x, i) for x in outputs], workspace
-            )
+            for call in self.run_pass([share(x, i) for x in inputs], [share(x, i) for x in outputs], scratch)
         ]
 
     @property
@@ -194,13 +201,13 @@ class _DeltaKernels(Implementation[Rule]):
     def scan(self, function: str) -> Kernel:
         return self.pipelined(function, WARPGROUP_SIZE + self.copier_threads, self.scan_memory)
 
-    def scan_calls(self, function: str, workspace: Tensors, **operands: Tensor | TensorMap) -> list[Call]:
+    def scan_calls(self, function: str, workspace: _Scratch, **operands: Tensor | TensorMap) -> list[Call]:
         """`function` follows "scan_" in the name of the kernel that takes the whole row."""
         if self.segments == 1:
             scan = self.scan(f"scan_{function}")
             return [scan.launch((self.slices, self.directions), **operands, tokens=self.tokens)]
-        transitions, *leaves = workspace[-1 - self.directions :]
-        ends, length = dict(zip(("ends", "dends"), leaves, strict=False)), self.segment_length
+        transitions, length = workspace["transitions"], self.segment_length
+        ends = {name: workspace[name] for name in self.segment_ends}
         key_dim, heads = self.operator.key_dim, self.key_heads * self.group
         summariser, reads = _SUMMARISERS[function]
         summarise = self.scan(summariser).launch(
@@ -216,8 +223,8 @@ class _DeltaKernels(Implementation[Rule]):
         chain = Kernel(header, "delta::chain_segments", config, key_dim, shared_bytes).launch(
             (self.slices * SLICE // _CHAINED_ROWS, self.directions),
             transitions=transitions,
-            ends=leaves[0],
-            dends=leaves[-1],
+            ends=ends["ends"],
+            dends=ends.get("dends", ends["ends"]),  # a grid of one direction leaves it alone
             segments=self.segments,
         )
         resume = self.scan(f"resume_{function}").launch(
@@ -234,8 +241,8 @@ class _DeltaKernels(Implementation[Rule]):
             return {"beta": inputs[3], "g": inputs[4]}
         return {"b": inputs[3], "a": inputs[4], "a_log": inputs[-2], "dt_bias": inputs[-1]}
 
-    def prepare(self, inputs: Tensors, workspace: Tensors, lowest_beta: float) -> Call:
-        (q, k, _, _, _, documents), (gates, inverses, scores) = inputs[:6], workspace[:3]
+    def prepare(self, inputs: Tensors, workspace: _Scratch, lowest_beta: float) -> Call:
+        operands = self.operator.named(inputs)
         shared_bytes = (51 + 2 * ceil_div(self.group, 4)) * KIB
         kernel = Kernel(
             "common/delta_prepare.cuh",
@@ -247,12 +254,8 @@ class _DeltaKernels(Implementation[Rule]):
         )
         return kernel.launch(
             self.chunks * self.key_heads,
-            q=q,
-            k=k,
-            documents=documents,
-            gates=gates,
-            inverses=inverses,
-            scores=scores,
+            **{name: operands[name] for name in ("q", "k", "documents")},
+            **{name: workspace[name] for name in ("gates", "inverses", "scores")},
             tokens=self.tokens,
             lowest_beta=lowest_beta,
             **self.gate_arguments(inputs),
@@ -262,10 +265,12 @@ class _DeltaKernels(Implementation[Rule]):
 class _Forward(_DeltaKernels[DeltaRule]):
     directions = 1
 
-    def run_pass(self, inputs: Tensors, outputs: Tensors, workspace: Tensors) -> list[Call]:
-        q, k, v, out, inverses, scores = map(self.tiles, (*inputs[:3], *outputs, *workspace[1:3]))
+    def run_pass(self, inputs: Tensors, outputs: Tensors, workspace: _Scratch) -> list[Call]:
+        q, k, v, out = map(self.tiles, (*inputs[:3], *outputs))
+        inverses, scores = self.tiles(workspace["inverses"]), self.tiles(workspace["scores"])
+        gates = workspace["gates"]
         scan = self.scan_calls(
-            "outputs", workspace, q=q, k=k, v=v, inverses=inverses, scores=scores, gates=workspace[0], out=out
+            "outputs", workspace, q=q, k=k, v=v, inverses=inverses, scores=scores, gates=gates, out=out
         )
         return [self.prepare(inputs, workspace, 0.0), *scan]
 
@@ -273,19 +278,20 @@ class _Forward(_DeltaKernels[DeltaRule]):
 class _Grad(_DeltaKernels[DeltaRuleGrad]):
     directions = 2
 
-    def workspace_for(self, records: int) -> list[Type]:
-        """Also the errors, the states, the states' gradients, and with logits the strips' partial sums."""
+    def workspace_for(self, records: int) -> dict[str, Type]:
         rows = records * self.operator.value_dim
         states = Type("bf16", (rows, self.operator.key_dim))
-        sums = [Type("f32", (STRIPS * self.chunks, 2 * records // self.chunks))] if self.takes_logits else []
-        return [*super().workspace_for(records), Type("bf16", (rows, SLICE)), states, states, *sums]
+        own = {"errors": Type("bf16", (rows, SLICE)), "states": states, "dstates": states}
+        if self.takes_logits:
+            own["partial_sums"] = Type("f32", (STRIPS * self.chunks, 2 * records // self.chunks))
+        return super().workspace_for(records) | own
 
     def gate_gradient_arguments(
-        self, inputs: Tensors, outputs: Tensors, workspace: Tensors
+        self, inputs: Tensors, outputs: Tensors, workspace: _Scratch
     ) -> dict[str, Tensor]:
         if not self.takes_logits:
             return {"dbeta": outputs[3], "dg": outputs[4]}
-        partial_sums, heads = workspace[6], inputs[3].shape[1]
+        partial_sums, heads = workspace["partial_sums"], inputs[3].shape[1]
         return {
             "db": outputs[3],
             "da": outputs[4],
@@ -294,9 +300,11 @@ class _Grad(_DeltaKernels[DeltaRuleGrad]):
             "ddt_bias_parts": partial_sums.columns(heads, 2 * heads),
         }
 
-    def run_pass(self, inputs: Tensors, outputs: Tensors, workspace: Tensors) -> list[Call]:
+    def run_pass(self, inputs: Tensors, outputs: Tensors, workspace: _Scratch) -> list[Call]:
         q, k, v, dout, dq, dk, dv = map(self.tiles, (*inputs[:3], inputs[6], *outputs[:3]))
-        inverses, scores, errors, states, dstates = map(self.tiles, workspace[1:6])
+        inverses, scores, errors, states, dstates = (
+            self.tiles(workspace[name]) for name in ("inverses", "scores", "errors", "states", "dstates")
+        )
         scans = self.scan_calls(
             "both_ways",
             workspace,
@@ -306,7 +314,7 @@ class _Grad(_DeltaKernels[DeltaRuleGrad]):
             dout=dout,
             inverses=inverses,
             scores=scores,
-            gates=workspace[0],
+            gates=workspace["gates"],
             errors=errors,
             states=states,
             dv=dv,
@@ -321,14 +329,14 @@ class _Grad(_DeltaKernels[DeltaRuleGrad]):
             errors=errors,
             states=states,
             dstates=dstates,
-            gates=workspace[0],
+            gates=workspace["gates"],
             documents=inputs[5],
             dq=dq,
             dk=dk,
             tokens=self.tokens,
             **self.gate_gradient_arguments(inputs, outputs, workspace),
         )
-        sums = [sum_strips(workspace[6], *outputs[5:])] if self.takes_logits else []
+        sums = [sum_strips(workspace["partial_sums"], *outputs[5:])] if self.takes_logits else []
         return [self.prepare(inputs, workspace, LOWEST_BETA), *scans, gradients, *sums]
 
 

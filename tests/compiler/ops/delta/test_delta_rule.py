@@ -41,10 +41,10 @@ def run_in_little_memory(operator, arrays, backend, tier):
     return run_operator(replace(operator, workspace_bytes=0), arrays, backend, implementation=make)
 
 
-def check(inputs, backend, tier, sizes=(128, 128), negligible=()):
+def check(inputs, backend, tier, sizes=(128, 128), negligible=(), runner=run_operator):
     """`negligible` results are exactly, or in fp32 as good as, zero."""
     expected = recurrence(**inputs, key_dim=sizes[0])
-    for name, actual in run_kernels(inputs, backend, tier, sizes).items():
+    for name, actual in run_kernels(inputs, backend, tier, sizes, runner).items():
         if name in negligible:
             assert np.abs(expected[name]).max() < 1e-38
             assert np.abs(actual.astype(np.float64)).max() < 1e-17, name

@@ -8,7 +8,7 @@ import pytest
 
 from harness.compare import assert_close
 from harness.lowering import HOPPER, candidates
-from tests.compiler.ops.delta.test_delta_rule import backward_types, slow_on_the_gpu
+from tests.compiler.ops.delta.test_delta_rule import backward_types, check, slow_on_the_gpu
 from tests.support.backends import on_both_tiers
 from tests.support.delta_rule import (
     RESULTS,
@@ -19,7 +19,7 @@ from tests.support.delta_rule import (
     run_kernels,
     with_document_changed,
 )
-from tests.support.operators import compare_output, documents, on_both_backends, run_operator
+from tests.support.operators import documents, on_both_backends, run_operator
 from trainer_compiler.ops.delta import kernels
 from trainer_compiler.ops.delta.rule import DeltaRuleGrad
 
@@ -55,24 +55,18 @@ def slowly_forgetting(lengths, *sizes):
     return inputs
 
 
-def check(inputs, backend, tier, sizes=(128, 128)):
-    expected = recurrence(**inputs, key_dim=sizes[0])
-    for name, actual in run_kernels(inputs, backend, tier, sizes, run_in_segments).items():
-        compare_output(actual, expected[name], TOLERANCE, name)
-
-
 @on_both_backends
 @on_both_tiers
 @pytest.mark.parametrize("lengths", [ONE_LONG, AT_THE_EDGES], ids=["one long", "at the edges"])
 def test_documents(short_segments, backend, tier, lengths):
-    check(slowly_forgetting(lengths), backend, tier)
+    check(slowly_forgetting(lengths), backend, tier, runner=run_in_segments)
 
 
 @pytest.mark.slow
 @slow_on_the_gpu
 @pytest.mark.parametrize(("tier", "sizes"), [("portable", (64, 128)), ("sm90", (128, 64))], ids=str)
 def test_other_head_sizes(short_segments, backend, tier, sizes):
-    check(slowly_forgetting(ONE_LONG, 2, 2, *sizes), backend, tier, sizes)
+    check(slowly_forgetting(ONE_LONG, 2, 2, *sizes), backend, tier, sizes, runner=run_in_segments)
 
 
 @on_both_backends
