@@ -2,6 +2,7 @@
 
 import json
 import os
+import re
 import shutil
 import subprocess
 import sys
@@ -60,6 +61,18 @@ def test_list_and_the_default_folder(command):
     assert "reduce_scatter" in next(folder.glob("graphs/*-shard.txt")).read_text()
 
 
+def test_the_contributors_guide_quotes_the_graphs_that_its_command_dumps(command):
+    guide = (ROOT / "docs/contributing.md").read_text()
+    assert command(*re.search(r"trainer-compiler (build .*--dump-graphs.*)", guide)[1].split())[0] == 0
+    quotes = re.findall(r"`(\d-\w+\.txt)`[^`]*(?:`%\d+`[^`]*)?```\n(.*?)```", guide, re.DOTALL)
+    assert len(quotes) == 4
+    for name, quote in quotes:
+        dump = Path("generated/dump/graphs", name).read_text()
+        for line in quote.splitlines():
+            for piece in line.partition("#")[0].rstrip().removesuffix(")").split("..."):
+                assert piece in dump, name
+
+
 def test_builds_are_reproducible(tmp_path):
     for name, seed in (("a", "1"), ("b", "2")):
         flags = "--gpus", "2xH200", "--memory-budget", "50MB", "-o", tmp_path / name
@@ -103,7 +116,7 @@ def test_without_nvcc_only_the_plan_can_be_written(command, monkeypatch):
         (("qwen3.8-72b",), "Did you mean qwen3.8-27b"),
         (("missing.toml",), "Cannot read missing.toml"),
         ((*TINY, "--gpus", "8xV100"), "no card called"),
-        ((*TINY, "--gpus", "cpu", "--memory-budget", "1MB"), "would fit with any one of: --memory-budget"),
+        ((*TINY, "--gpus", "cpu", "--memory-budget", "1MB"), "would fit with: --memory-budget"),
     ],
 )
 def test_a_mistake_gets_one_message_and_leaves_the_previous_package(command, arguments, message):
