@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import gc
 import os
 import shlex
 from collections.abc import Sequence
@@ -90,6 +89,4 @@ compiler.add_command(make_data_command(_spec_vocabulary), "data")
 
 
 def main(args: Sequence[str] | None = None) -> NoReturn:
-    # Planning makes millions of small objects; sweeping them at the usual rate slows it by a third.
-    gc.set_threshold(200_000)
     run_command(compiler, "trainer-compiler", args)

@@ -35,7 +35,7 @@ _UNSUPPORTED = {
     "optim_args optim_target_modules": "AdamW takes only adam_beta1, adam_beta2 and adam_epsilon here.",
     "dataloader_drop_last": "An epoch's last update takes the rows that are left.",
     "ignore_data_skip": "A resumed run always goes on from its place in the data.",
-    "parallelism_config": "Every GPU holds a shard and takes its own rows. Use --gpus to count them.",
+    "parallelism_config": "Every GPU holds a shard. --gpus counts them, and --context-parallel shares rows.",
 }
 _UNSUPPORTED_WITH_LORA = {
     "lora_dropout": "Adapters have no dropout here. Set it to 0.",

@@ -12,11 +12,13 @@ from trainer_compiler.ir.types import Type
 from trainer_runtime.tensor import DType
 
 Phase = Literal["forward", "recompute", "backward", "update"]
-# What a graph's input is: written by the host, a weight before sharding, or kept from update to update,
-# on the card or in host memory.
-# A computed value may be a "scale", which is too small to be worth recomputing or parking, or a rank's
-# share of a "weight".
-Role = Literal["port", "weight", "state", "host_state", "scale"]
+Role = Literal[
+    "port",  # an input that the host writes
+    "weight",  # an input before sharding, or a rank's share of one
+    "state",  # an input that stays on the card from update to update
+    "host_state",  # the same, in host memory
+    "scale",  # a computed value that is too small to be worth recomputing or parking
+]
 
 
 @dataclass(frozen=True, eq=False, slots=True)

@@ -9,14 +9,7 @@ from trainer_compiler.ir import Graph, Value
 from trainer_compiler.models import Definition
 from trainer_compiler.passes.autodiff import differentiate
 from trainer_compiler.passes.fp8 import Fp8Weight, to_fp8
-from trainer_compiler.passes.fusion import (
-    AFTER_AUTODIFF,
-    BEFORE_AUTODIFF,
-    Fusion,
-    Price,
-    fuse,
-)
-from trainer_compiler.passes.fusion.scales import scales_into_producer
+from trainer_compiler.passes.fusion import AFTER_AUTODIFF, AFTER_FP8, BEFORE_AUTODIFF, Fusion, Price, fuse
 from trainer_compiler.passes.groups import Group, lay_out_groups
 from trainer_compiler.passes.narrow import drop_unread_outputs
 from trainer_compiler.passes.optimizer import add_optimizer
@@ -47,29 +40,39 @@ def lower(
     weights = dict.fromkeys(parameter.value for parameter in model.parameters)
     trained = [parameter.value for parameter in model.parameters if parameter.policy.trained]
     groups = lay_out_groups(model.parameters, job.ranks)
-    early, late = (BEFORE_AUTODIFF, AFTER_AUTODIFF) if job.fusion else ((), ())
+    in_fp8 = [parameter.value for parameter in model.parameters if parameter.policy.fp8]
+    early, late, last = (BEFORE_AUTODIFF, AFTER_AUTODIFF, AFTER_FP8) if job.fusion else ((), (), ())
 
-    after, mixed = {"model": model.graph}, model.mixed
-    if job.context_parallel > 1:
-        after["split_rows"], mixed = split_rows(model.graph, mixed, job.context_parallel)
-    if job.expanded_len > job.seq_len:
-        after["share_prefixes"] = share_prefixes([*after.values()][-1], mixed, job.expanded_len)
-    after["targets_first"] = put_targets_first([*after.values()][-1])
+    after = _arrange_tokens(model, job)
     after["tile"] = tile(after["targets_first"], weights, tile_tokens)
-    after["fuse_forward"], first_fusions = fuse(after["tile"], early, price)
+    after["fuse_forward"], fusions = fuse(after["tile"], early, price)
     after["autodiff"] = limit_workspaces(differentiate(after["fuse_forward"], trained), workspace_bytes)
-    after["fuse"], fusions = fuse(after["autodiff"], late, price)
-    graph, copies = after["fuse"], dict[Value, Fp8Weight]()
+    after["fuse"], late_fusions = fuse(after["autodiff"], late, price)
+    fusions += late_fusions
+    training, copies = after["fuse"], dict[Value, Fp8Weight]()
     if job.uses_fp8:
-        chosen = [parameter.value for parameter in model.parameters if parameter.policy.fp8]
-        graph, copies = to_fp8(graph, chosen, forward=job.precision == "fp8")
-        graph, last_fusions = fuse(graph, [scales_into_producer] if job.fusion else [], price)
-        after["fp8"], fusions = graph, fusions + last_fusions
-    after["shard"] = shard(graph, groups, job.ranks, copies)
+        training, copies = to_fp8(training, in_fp8, forward=job.precision == "fp8")
+        training, last_fusions = fuse(training, last, price)
+        after["fp8"] = training
+        fusions += last_fusions
+    after["shard"] = shard(training, groups, job.ranks, copies)
     after["optimizer"] = add_optimizer(after["shard"], groups, job.ranks, job.accumulation_steps > 1)
+
     evaluation, copies = fuse(after["fuse_forward"], late, price)[0], {}
     if job.has_fp8_base:
-        evaluation, copies = to_fp8(evaluation, chosen, forward=True)
-        evaluation, _ = fuse(evaluation, [scales_into_producer] if job.fusion else [], price)
+        evaluation, copies = to_fp8(evaluation, in_fp8, forward=True)
+        evaluation, _ = fuse(evaluation, last, price)
     evaluation = shard(drop_unread_outputs(evaluation), groups, job.ranks, copies)
-    return Lowered(after, evaluation, groups, [*first_fusions, *fusions])
+    return Lowered(after, evaluation, groups, fusions)
+
+
+def _arrange_tokens(model: Definition, job: JobSpec) -> dict[str, Graph]:
+    """The forward graph after each of the passes that decide which tokens a node sees, and in what order."""
+    graph, mixed = model.graph, model.mixed
+    after = {"model": graph}
+    if job.context_parallel > 1:
+        graph, mixed = split_rows(graph, mixed, job.context_parallel)
+        after["split_rows"] = graph
+    if job.expanded_len > job.seq_len:
+        after["share_prefixes"] = graph = share_prefixes(graph, mixed, job.expanded_len)
+    return after | {"targets_first": put_targets_first(graph)}

@@ -49,6 +49,12 @@ def timing_key(implementation: Implementation[Any]) -> str:
     return f"{type(implementation).__name__} {implementation.operator!r} {types}"
 
 
+def link_among(neighbours: int, job: JobSpec) -> str:
+    """The hardware spec's rate for a collective within each run of so many consecutive ranks."""
+    per_node = job.hardware.gpus_per_node
+    return "collective" if job.ranks <= per_node or per_node % neighbours == 0 else "network"
+
+
 def warn_of_unknown_rates(card: HardwareSpec) -> None:
     """Not an error, because a spec may name a kernel of another release."""
     known = {operator.rate_key(kind.tier) for operator, kinds in CANDIDATES.items() for kind in kinds}
@@ -64,10 +70,8 @@ class CostModel:
         self.target = Target(card.architecture, card.multiprocessors, card.shared_bytes)
         rates = {name: rate.value for name, rate in card.rates.items()}
         self.memory_rate, self.launch_seconds = rates["memory"], 1 / rates["launches"]
-        self.collective_rate = rates["collective" if job.ranks <= card.gpus_per_node else "network"]
-        # Ranks that share a row are neighbours, so they may share a node though the job has several.
-        in_one_node = job.ranks <= card.gpus_per_node or card.gpus_per_node % job.context_parallel == 0
-        self.exchange_rate = rates["collective" if in_one_node else "network"]
+        self.collective_rate = rates[link_among(job.ranks, job)]
+        self.exchange_rate = rates[link_among(job.context_parallel, job)]
         self.host_rate = min(rates["host_link"], rates["node_host"] / min(job.ranks, card.gpus_per_node))
         # The share of the card's multiprocessors that NCCL holds while a collective runs.
         self.held_share = card.collective_multiprocessors / card.multiprocessors if job.ranks > 1 else 0.0

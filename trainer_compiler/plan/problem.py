@@ -27,7 +27,7 @@ from trainer_compiler.plan.streams import stages, stream_of
 class Item:
     """A forward value, or all the tiles of one."""
 
-    producer: str  # the name of a Step
+    producer: str  # its key in `Problem.steps`
     home: int  # the last block that reads it, which is the first to need it in backward
     crosses: bool  # it is a block's input: the residual stream
     keepable: bool

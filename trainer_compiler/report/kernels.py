@@ -8,7 +8,7 @@ from typing import Protocol
 
 from trainer_compiler.ir import Node
 from trainer_compiler.ops.launch.implementation import CANDIDATES, Kernel
-from trainer_compiler.plan.cost import CostModel, timing_key
+from trainer_compiler.plan.cost import CostModel, link_among, timing_key
 from trainer_compiler.plan.planner import Plan
 from trainer_compiler.report import Row
 from trainer_compiler.report.step import TimedNode, family_of
@@ -96,11 +96,8 @@ def kernel_rows(
 def rate_rows(plan: Plan, spans: Sequence[TimedNode]) -> list[Row]:
     """The hardware spec's rates that this job's prediction draws on."""
     job, card = plan.job, plan.job.hardware
-    unused = {"network" if job.ranks <= card.gpus_per_node else "collective"}
-    if job.context_parallel > 1 and card.gpus_per_node % job.context_parallel == 0:
-        unused -= {"collective"}  # the ranks that share a row share a node
-    if job.ranks == 1:
-        unused |= {"collective"}
+    links = {link_among(ranks, job) for ranks in (job.ranks, job.context_parallel) if ranks > 1}
+    unused = {"collective", "network"} - links
     if card.is_cpu and not job.host_memory:
         unused |= {"host_link", "node_host"}
     kernels = {span.node.operator.rate_key(str(span.tier)) for span in spans}

@@ -7,7 +7,7 @@ from collections.abc import Sequence
 from dataclasses import dataclass, replace
 
 from trainer_compiler.ir import Operator
-from trainer_compiler.ops.fp8.scales import FindsScales
+from trainer_compiler.ops.fp8.scales import FindsScales, scale_arguments
 from trainer_compiler.ops.launch.column_groups import ColumnGroups
 from trainer_compiler.ops.launch.implementation import Call, KernelCall, Tensors, implements, round_up
 from trainer_compiler.ops.norm import (
@@ -45,6 +45,8 @@ WITH_SCALES: dict[type[Operator], type[FindsScales]] = {
 
 
 class _WholeRowStrides(ColumnGroups):
+    """The grid strides by whole rows, so that a thread keeps to the columns whose maxima it holds."""
+
     @property
     def blocks(self) -> int:
         per_row, per_step = self.x.shape[1] // self.width, self.threads // self.lanes * self.depth
@@ -83,8 +85,7 @@ class _WithScales(NormKernel):
         launch, *afterwards = super().calls(inputs, outputs[: len(self.output_names)], workspace)
         assert isinstance(launch, KernelCall)
         *tensors, tokens = launch.arguments.items()
-        unused = replace(inputs[0], dtype="f32", shape=(1,), pitch=1)
-        scales = {f"{way[:-1]}_scales": found.get((0, way), unused) for _, way in self.finder.offered}
+        scales = scale_arguments({along: vector for (_, along), vector in found.items()}, inputs[0])
         arguments = dict([*tensors, *scales.items(), tokens])
         return [*map(Zero, found.values()), replace(launch, arguments=arguments), *afterwards]
 

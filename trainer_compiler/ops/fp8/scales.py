@@ -119,6 +119,12 @@ class FindsScales(Operator):
         return dict(zip(self.scales, outputs[len(outputs) - len(self.scales) :], strict=True))
 
 
+def scale_arguments(found: Mapping[Along, Tensor], operand: Tensor) -> dict[str, Tensor]:
+    """A kernel leaves alone the vector of scales that it is not asked for, so any operand's bytes will do."""
+    unused = replace(operand, dtype="f32", shape=(1,), pitch=1)
+    return {"row_scales": found.get("rows", unused), "column_scales": found.get("columns", unused)}
+
+
 class ScalesKernel(Implementation[Op]):
     """What the kernels share that are built on `scan_for_scales` in portable/fp8_scales.cuh."""
 
@@ -137,11 +143,9 @@ class ScalesKernel(Implementation[Op]):
         wanted = self.target.multiprocessors * self.warps_per_multiprocessor
         batches = max(1, min(self.most_batches, across * down // wanted))
         config = {**kernel.config, "of_rows": "rows" in found, "of_columns": "columns" in found}
-        unused = replace(next(iter(matrices.values())), dtype="f32", shape=(1,), pitch=1)
         launch = replace(kernel, config=config).launch(
             (ceil_div(across * WARP_SIZE, self.threads), ceil_div(down, batches)),
-            row_scales=found.get("rows", unused),
-            column_scales=found.get("columns", unused),
+            **scale_arguments(found, next(iter(matrices.values()))),
             rows=rows,
             columns=columns,
             batches=batches,

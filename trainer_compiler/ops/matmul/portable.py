@@ -4,6 +4,7 @@ from __future__ import annotations
 
 from collections.abc import Sequence
 
+from trainer_compiler.ops.launch.column_groups import VECTOR_BYTES
 from trainer_compiler.ops.launch.implementation import (
     Call,
     Implementation,
@@ -16,7 +17,6 @@ from trainer_compiler.ops.matmul.operators import Matmul
 
 # As in portable/matmul.cuh.
 PATCH, THREADS, SHARED_BYTES = 128, 128, 96 << 10
-VECTOR_BYTES = 16
 
 
 @implements(Matmul)

@@ -10,12 +10,10 @@ from trainer_compiler.passes.fusion.patterns import (
     norm_with_rope,
 )
 from trainer_compiler.passes.fusion.rewrite import Fusion, Price, fuse
-from trainer_compiler.passes.fusion.swiglu import (
-    swiglu_into_input_gradient,
-    swiglu_into_product,
-)
+from trainer_compiler.passes.fusion.scales import scales_into_producer
+from trainer_compiler.passes.fusion.swiglu import swiglu_into_input_gradient, swiglu_into_product
 
-__all__ = ["AFTER_AUTODIFF", "BEFORE_AUTODIFF", "Fusion", "Price", "fuse"]
+__all__ = ["AFTER_AUTODIFF", "AFTER_FP8", "BEFORE_AUTODIFF", "Fusion", "Price", "fuse"]
 
 # These give operators with gradient rules of their own, so one match fuses both directions.
 BEFORE_AUTODIFF = (gated_norm, norm_with_rope, gates_into_delta_rule)
@@ -28,3 +26,4 @@ AFTER_AUTODIFF = (
     swiglu_into_input_gradient,
     swiglu_into_product,
 )
+AFTER_FP8 = (scales_into_producer,)

@@ -38,5 +38,6 @@ def low_rank_term_into_product(graph: Graph) -> Iterator[Rewrite]:
 def _is_low_rank_term(graph: Graph, thin: Node, large: Node) -> bool:
     """Whether `thin` is the second of two products in a row that start from the same matrix as `large`."""
     inner = graph.producers.get(thin.inputs[0])
-    alike = inner is not None and inner.operator == thin.operator == large.operator
-    return alike and inner is not None and inner.inputs[0] is large.inputs[0] and large.lacks("addend")
+    if inner is None or not inner.operator == thin.operator == large.operator:
+        return False
+    return inner.inputs[0] is large.inputs[0] and large.lacks("addend")
