@@ -72,6 +72,7 @@ NAMES = {
     "data.problems:quoted": "system.terminal_text:quoted",
     "data.progress:Progress": "data.tokens.progress:TokenizingProgress",
     "data.tokenizer:Span": "data.tokenizer:CharacterRange",
+    "data.tools:read_calls": "_released:read_calls",
     "devices.cpu_debug:Saboteur": "devices.cpu.debug:WorstCaseExecution",
     "devices.cuda.driver:Step": "devices.cuda.driver:BoundCall",
     "devices.cuda.schedule:Schedule": "devices.cuda.bound_entry:BoundEntry",
@@ -119,6 +120,13 @@ def train_rank(run: Any, rank: Any) -> int:
 
     ending = run_rank(run, rank)
     return 128 + ending.signal if ending.signal else int(bool(ending.error))
+
+
+def read_calls(value: Any) -> list[dict[str, Any]]:
+    from trainer_runtime.data.records.fields import list_of
+    from trainer_runtime.data.records.tools import read_call
+
+    return [read_call(item)[0] for item in list_of(value, "a tool call")]
 
 
 def as_bytes(values: Any) -> Any:

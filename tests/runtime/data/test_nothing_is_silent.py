@@ -62,6 +62,9 @@ CALL_TURN = say("tool_call", json.dumps(TIDE["function"]))
         (chat(ASK, WRONG | {"loss_scale": 2}), "loss_scale 2"),
         (chat(ASK, WRONG | {"train_detail": DETAIL}), "'train_detail' marks only a part"),
         (chat(ASK, say("assistant", [{"type": "text", "text": "Five.", "train": False}])), "'train' marks"),
+        (chat(ASK, say("assistant", [{"type": "text", "text": "Five.", "weight": 0.5}])), "'weight' marks"),
+        (chat(ASK, say("assistant", "", tool_calls=[TIDE, TIDE | {"weight": 0}])), "'weight' marks"),
+        (chat(ASK, say("tool_call", [TIDE | {"train": False}])), "'train' marks"),
         (chat(ASK, RIGHT, CALL_TURN | {"loss": False}), "not marked for training as the rest"),
         ({"prompt": "2+2?", "completions": ["Five."], "labels": [False]}, "steps with 'labels'"),
         (chat(ASK, say("assistant", "", tool_calls=[{"name": "f", "params": {"a": 1}}])), "'params' but no"),
@@ -163,6 +166,19 @@ def test_a_misspelt_field_is_counted_and_its_remedy_reads_it(tmp_path, model):
 
 
 @pytest.mark.parametrize(
+    "record", [{"text": "A dull film.", "label": "bad"}, chat(ASK, RIGHT, contexts="Sums.")], ids=",".join
+)
+def test_no_renaming_is_suggested_that_the_records_form_would_not_read(read, record):
+    assert "name the fields to read with --data-fields" in only_remark(read([record]))
+
+
+def test_a_call_may_follow_its_reasoning_in_one_text(read):
+    inline = CALL_TURN | {"content": f"<think>\nLook it up.\n</think>\n\n{CALL_TURN['content']}"}
+    apart = CALL_TURN | {"reasoning_content": "Look it up."}
+    assert documents(read([chat(ASK, inline)])) == documents(read([chat(ASK, apart)]))
+
+
+@pytest.mark.parametrize(
     ("record", "name"),
     [
         ({"article": "Long.", "question": "What?", "answer": "That."}, "article"),
@@ -173,6 +189,11 @@ def test_a_misspelt_field_is_counted_and_its_remedy_reads_it(tmp_path, model):
         (chat(ASK, RIGHT, documents=["A source."]), "documents"),
         (chat(ASK, RIGHT | {"analysis": "Two and two."}), "analysis"),
         (chat(ASK | {"name": "Clerk"}, RIGHT), "name"),
+        (chat(ASK, RIGHT | {"tool_calls": [TIDE | {"why": "To know."}]}), "why"),
+        (chat(ASK, RIGHT | {"tool_calls": [{"function": TIDE["function"] | {"why": "To know."}}]}), "why"),
+        (chat(ASK, say("assistant", [{"type": "tool_use", "name": "f", "input": {}, "why": "So."}])), "why"),
+        (chat(ASK, say("assistant", [{"functionCall": {"name": "f"}, "why": "To know."}])), "why"),
+        ({"segments": [{"text": "Four. Yes.", "label": True, "gloss": "A sum."}]}, "gloss"),
         (chat(ASK, say("assistant", [{"type": "reasoning", "summary": "Add."}, "Four."])), "summary"),
         (chat(ASK, CALL_TURN | {"comment": "First the tide."}), "comment"),
     ],

@@ -11,7 +11,7 @@ from typing import Any
 
 from trainer_runtime.data.chat.sandbox import Rendering, Template
 from trainer_runtime.data.problems import BadRecord
-from trainer_runtime.data.records.messages import TRAINED, Message
+from trainer_runtime.data.records.messages import THINK_BLOCK, TRAINED, Message
 
 Tools = list[dict[str, Any]]
 
@@ -24,7 +24,6 @@ EARLIER, ANSWER = {"role": "assistant", "content": "Xearlier"}, {"role": "assist
 USE_TOOL = {"role": "assistant", "content": "", "tool_calls": [_CALL]}
 REPLY = {"role": "tool", "content": "Xreply", "tool_call_id": _CALL["id"], "name": "Xcall"}
 
-_WHOLE_BLOCK = re.compile(r"\s*<think>(.*?)</think>\s*", re.DOTALL)
 _END_ON_ITS_OWN_LINE = re.compile(r"\n</think>\n\s*")
 # Text that only speaks of the tag has it in quotes, or between words.
 _END_ANYWHERE = re.compile(r"""(?<![`'"])</think>(?![`'".,;:)]| [a-z])\s*|(?<=[.!?])</think>(?![`'"])\s*""")
@@ -157,7 +156,7 @@ def _inline_reasoning(content: str, has_reasoning: bool) -> tuple[str, str] | No
     """The reasoning at the start of an answer, and the rest."""
     if "</think>" not in content:
         return None
-    if block := _WHOLE_BLOCK.match(content):
+    if block := THINK_BLOCK.match(content):
         return block[1].strip(), content[block.end() :]
     # Where the server's prompt opened the block, a logged answer has only its end.
     end = _END_ON_ITS_OWN_LINE.search(content) or (None if has_reasoning else _END_ANYWHERE.search(content))

@@ -13,7 +13,7 @@ from trainer_runtime.data.records.marks import is_approval, is_false, refuse_com
 from trainer_runtime.data.records.messages import NOTES, TRAINED, Message, read_messages, refuse_media
 from trainer_runtime.data.records.token_ids import TOKENIZED_FIELDS
 from trainer_runtime.data.records.tools import read_tools
-from trainer_runtime.data.records.unused import is_empty, unused_field
+from trainer_runtime.data.records.unused import is_empty, unused_field, unused_within
 from trainer_runtime.system.terminal_text import quoted
 
 
@@ -100,8 +100,21 @@ def read_example(record: Any, chosen_fields: dict[str, str]) -> Example:
         if is_false(rest.get("label")):
             notes.append(_LABELLED_ZERO)
             del rest["label"]
-    notes += [unused_field(name) for name, it in rest.items() if not (is_empty(it) or is_approval(name, it))]
+    unused = (name for name, it in rest.items() if not (is_empty(it) or is_approval(name, it)))
+    notes += [unused_field(name, _optional_fields(example, fields.keys() - rest.keys())) for name in unused]
     return replace(example, notes=tuple(notes)) if notes else example
+
+
+def _optional_fields(example: Example, used: set[str]) -> tuple[str, ...]:
+    """The fields that add to an example of this form, and whose absence therefore is no error."""
+    if isinstance(example, Tokenized):
+        return "labels", "attention_mask"
+    if isinstance(example, Text | Segments):
+        return ()
+    if isinstance(example, Completion):
+        return ("system",)
+    is_alpaca = used.isdisjoint((*_MESSAGES, "prompt"))
+    return "system", "tools", *(("input", "context", "history", "reasoning") if is_alpaca else ())
 
 
 def _read_form(fields: Fields) -> tuple[Example, Fields]:
@@ -144,13 +157,14 @@ def _read_form(fields: Fields) -> tuple[Example, Fields]:
 
 
 def _segments(value: Any) -> Segments:
-    pieces = []
+    pieces, notes = [], []
     for item in list_of(value, "'segments'"):
         segment = fields_of(item, "a segment")
         if segment.get("label") not in (0, 1) or "text" not in segment:
             raise wrong_type("a segment", item, "a 'text' with a 'label' that is true or false")
-        pieces.append((text_of(segment["text"], "a segment's 'text'"), bool(segment["label"])))
-    return Segments(pieces)
+        pieces.append((text_of(segment.pop("text"), "a segment's 'text'"), bool(segment.pop("label"))))
+        notes += unused_within("a segment", segment)
+    return Segments(pieces, tuple(dict.fromkeys(notes)))
 
 
 def _unknown_form(fields: Fields) -> BadRecord:

@@ -26,6 +26,12 @@ def take_turn_mark(fields: dict[str, Any], is_assistant: bool) -> bool | None:
     return None if mark is None else mark != 0
 
 
+def take_part_mark(fields: dict[str, Any]) -> str:
+    """Removes the marks of a content part or a call, and names one that is not for training it in full."""
+    marks = {name: keyword(str(fields.pop(name))) for name in TURN_MARKS if name in fields}
+    return next((name for name, mark in marks.items() if mark not in ("true", "1", "1.0")), "")
+
+
 def part_of_a_turn(name: str) -> BadRecord:
     return BadRecord(
         f"{quoted(name)} marks only a part of a turn for training",

@@ -5,13 +5,14 @@ Fields that we do not know stay, for the template.
 """
 
 import json
+import re
 from typing import Any
 
 from trainer_runtime.data.formats.json_records import parse_embedded
 from trainer_runtime.data.problems import BadRecord
 from trainer_runtime.data.records.fields import fields_of, keyword, list_of, take, text_of
-from trainer_runtime.data.records.marks import TURN_MARKS, is_false, part_of_a_turn, take_turn_mark
-from trainer_runtime.data.records.tools import read_calls
+from trainer_runtime.data.records.marks import part_of_a_turn, take_part_mark, take_turn_mark
+from trainer_runtime.data.records.tools import read_call
 from trainer_runtime.data.records.unused import unused_within
 from trainer_runtime.system.terminal_text import quoted
 
@@ -22,6 +23,7 @@ TRAINED = "train"
 # Warnings about a message, which its chat takes over. No field has this key, as theirs are in lower case.
 NOTES = "Notes"
 MARKED_PROMPT = "whose mark asks to train a turn that is not the assistant's, which only --train-on all does"
+THINK_BLOCK = re.compile(r"\s*<think>(.*?)</think>\s*", re.DOTALL)
 
 _SPELLINGS = {
     "system": ("system", "developer"),
@@ -84,7 +86,10 @@ def _add_calls(messages: list[Message], fields: dict[str, Any]) -> None:
     trained = take_turn_mark(fields, is_assistant=True)
     reasoning = text_of(take(fields, *_REASONING_FIELDS), "reasoning")
     written = take(fields, "content", "value", "tool_calls")
-    calls = read_calls(written or [fields])
+    if isinstance(written, str) and not reasoning and (block := THINK_BLOCK.match(written)):
+        reasoning, written = block[1].strip(), written[block.end() :]  # as LlamaFactory has it
+    parts = _Parts()
+    parts.add_calls(written or [fields])
     if not messages or messages[-1]["role"] != "assistant":
         messages += _read_message("assistant", {} if trained is None else {TRAINED: trained})
     turn = messages[-1]
@@ -92,11 +97,12 @@ def _add_calls(messages: list[Message], fields: dict[str, Any]) -> None:
         raise BadRecord(
             "a tool call is not marked for training as the rest of its turn is", "Mark them alike."
         )
-    turn.setdefault("tool_calls", []).extend(calls)
+    if parts.untrained_by and turn.get(TRAINED, True):
+        raise part_of_a_turn(parts.untrained_by)
+    turn.setdefault("tool_calls", []).extend(parts.calls)
     if reasoning and turn.setdefault("reasoning_content", reasoning) != reasoning:
         raise BadRecord("a message has two different reasonings", "Keep one of them.")
-    if written:
-        _note(turn, unused_within("a tool call", fields | {"name": None}))
+    _note(turn, parts.notes + (unused_within("a tool call", fields | {"name": None}) if written else []))
 
 
 def _note(message: Message, warnings: list[str]) -> None:
@@ -123,9 +129,10 @@ def _read_message(role: str, fields: dict[str, Any]) -> list[Message]:
     """One message in our form; or several, if a user's message held the replies of tools."""
     refuse_media(fields)
     content = take(fields, "content", "value", "text", "parts", "refusal", "output")
-    parts = _Parts(_reply_text(content) if role == "tool" else content)
-    stated = text_of(take(fields, *_REASONING_FIELDS), "reasoning")
-    calls = read_calls(take(fields, "tool_calls", "function_call")) + parts.calls
+    parts = _Parts()
+    parts.add_calls(take(fields, "tool_calls", "function_call"))
+    parts.add_content(_reply_text(content) if role == "tool" else content)
+    stated, calls = text_of(take(fields, *_REASONING_FIELDS), "reasoning"), parts.calls
     if stated and parts.reasoning and stated.strip() != parts.reasoning.strip():
         raise BadRecord("a message has two different reasonings", "Keep one of them.")
     reasoning = stated or parts.reasoning
@@ -174,14 +181,22 @@ def _is_part(value: Any) -> bool:
 
 
 class _Parts:
-    """A message's content, sorted by kind. OpenAI's, Anthropic's and Gemini's parts are understood."""
+    """A message's content and calls, by kind. OpenAI's, Anthropic's and Gemini's parts are understood."""
 
-    def __init__(self, content: Any) -> None:
+    def __init__(self) -> None:
         self.text = self.reasoning = ""
         self.calls: list[dict[str, Any]] = []
         self.replies: list[Message] = []
         self.notes: list[str] = []
-        self.untrained_by = ""  # a mark against training, if a part has one
+        self.untrained_by = ""  # a mark against training, if a part or a call has one
+
+    def add_calls(self, value: Any) -> None:
+        for call, rest in map(read_call, list_of(value, "a tool call")):
+            self.calls.append(call)
+            self.untrained_by = take_part_mark(rest) or self.untrained_by
+            self.notes += unused_within("a tool call", rest)
+
+    def add_content(self, content: Any) -> None:
         for part in content if isinstance(content, list) else [content]:
             if isinstance(part, dict):
                 self._add(fields_of(part, "a content part"))
@@ -190,9 +205,7 @@ class _Parts:
 
     def _add(self, part: dict[str, Any]) -> None:
         refuse_media(part)
-        for name in TURN_MARKS:
-            if is_false(part.pop(name, None)):
-                self.untrained_by = name
+        self.untrained_by = take_part_mark(part) or self.untrained_by
         kind = keyword(str(part.get("type") or ("text" if "text" in part else next(iter(part), "text"))))
         is_thought = isinstance(part.get("thought"), bool) and part.pop("thought")
         if kind in _REASONING_PARTS or is_thought:
@@ -202,8 +215,9 @@ class _Parts:
         elif kind in _TEXT_PARTS:
             self.text += text_of(take(part, "text", "content", "value", "refusal"), "a text part")
         elif kind in ("tool_use", "tool_call", "function_call", "functioncall"):
-            self.calls += read_calls(take(part, kind, "value") or part)
-            return
+            inner = take(part, kind, "value")
+            self.add_calls(inner or part)
+            part = part if inner else {}
         elif kind in ("tool_result", "function_response", "functionresponse"):
             part = fields_of(part.get(kind, part), "a tool's reply")
             labels = {"tool_call_id": take(part, "tool_use_id", "tool_call_id"), "name": take(part, "name")}

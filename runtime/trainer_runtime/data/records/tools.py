@@ -52,13 +52,10 @@ def _without_nulls(schema: Any) -> Any:
     )
 
 
-def read_calls(value: Any) -> list[dict[str, Any]]:
-    return [_read_call(item) for item in list_of(value, "a tool call")]
-
-
-def _read_call(item: Any) -> dict[str, Any]:
+def read_call(item: Any) -> tuple[dict[str, Any], dict[str, Any]]:
+    """The call, and those of the item's fields that it does not hold."""
     call = fields_of(item, "a tool call")
-    function = fields_of(call["function"], "a tool call's 'function'") if "function" in call else call
+    function = fields_of(call.pop("function"), "a tool call's 'function'") if "function" in call else call
     name = function.get("name")
     if not name or not isinstance(name, str):
         raise BadRecord("a tool call has no name", "Give each call a 'name' and 'arguments'.")
@@ -68,11 +65,9 @@ def _read_call(item: Any) -> dict[str, Any]:
     strays = [key for key, it in function.items() if key != "name" and it and not is_bookkeeping(key)]
     if arguments is None and strays:
         raise BadRecord(f"a tool call has {quoted(strays[0])} but no 'arguments'", "Rename the field.")
-    if not isinstance(arguments, dict | None):
+    arguments = {} if arguments is None else arguments
+    if not isinstance(arguments, dict):
         raise wrong_type("a tool call's 'arguments'", arguments, "an object")
     identity = {"id": call["id"]} if "id" in call else {}
-    return {
-        **identity,
-        "type": "function",
-        "function": {"name": name, "arguments": {} if arguments is None else arguments},
-    }
+    rest = {key: it for key, it in (call | function).items() if key != "name"}
+    return {**identity, "type": "function", "function": {"name": name, "arguments": arguments}}, rest

@@ -6,9 +6,6 @@ from typing import Any
 
 from trainer_runtime.system.terminal_text import quoted
 
-# The fields that add to an example, and whose absence therefore is no error.
-_OPTIONAL = ("input", "context", "system", "history", "tools", "reasoning", "labels", "attention_mask")
-
 
 def is_empty(value: Any) -> bool:
     return value is None or value in ("", [], {})
@@ -20,8 +17,9 @@ def is_bookkeeping(name: str) -> bool:
 
 
 @lru_cache(256)
-def unused_field(name: str) -> str:
-    close = [it for it in difflib.get_close_matches(name, _OPTIONAL, n=1, cutoff=0.8) if it != name]
+def unused_field(name: str, optional: tuple[str, ...]) -> str:
+    """`optional` are the fields that the record's form would read, of which this may be a misspelling."""
+    close = [it for it in difflib.get_close_matches(name, optional, n=1, cutoff=0.8) if it != name]
     remedy = "name the fields to read with --data-fields"
     if close and name.isidentifier():
         remedy = f"to read it as {close[0]!r}, add ,field.{close[0]}={name} to the name of the data"
@@ -29,7 +27,7 @@ def unused_field(name: str) -> str:
 
 
 def unused_within(owner: str, fields: dict[str, Any]) -> list[str]:
-    """A warning for each field that is left of a content part or of a call."""
+    """A warning for each field that is left of a content part, a call or a segment."""
     return [
         f"with {quoted(name)} in {owner}, which is not used; move what must be trained on into the content"
         for name, value in fields.items()
