@@ -15,6 +15,7 @@ from trainer_runtime import cli as runtime
 from trainer_runtime.errors import UserError
 from trainer_runtime.hosting import is_main_process
 from trainer_runtime.training import config_file
+from trainer_runtime.training.config_formats import read_settings
 from trainer_runtime.training.logs.console import Console
 
 _KEY = f"{__name__}.foreign"
@@ -29,7 +30,7 @@ class _ForeignConfig:
 def _read(ctx: click.Context, this: click.Parameter, name: str | None) -> None:
     if name is None:
         return
-    settings = config_file.read_settings(name)
+    settings = read_settings(name)
     options = _options(ctx)
     translation = translate([(config_file.plain_key(key), value) for key, value in settings], options)
     if translation is None:

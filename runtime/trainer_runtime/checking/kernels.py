@@ -49,7 +49,7 @@ LEARNING_RATE = 0.01
 # Of the sampled tokens: one alone, one short of a chunk, one past it, and one that spans several tiles.
 # cuDNN takes the last two, so that one of its sequences starts at an offset, and an odd one.
 DOCUMENT_STARTS = (0, 1, 64, 129, TRIAL_TOKENS)
-SHARED_TOKENS = 20  # where prefixes are shared, the third and the fourth begin as the second does
+_SHARED_TOKENS = 20  # where prefixes are shared, the third and the fourth begin as the second does
 LIBRARIES: dict[type, str] = {Gemm: "cuBLASLt", RaggedAttention: "cuDNN"}
 
 
@@ -174,6 +174,6 @@ def _shared_inputs(seq_len: int, expanded_len: int) -> dict[str, np.ndarray]:
     """The sampled tokens are copies of one another only, so that trials need nothing beyond them."""
     sources = np.arange(expanded_len)
     for start in DOCUMENT_STARTS[2:-1]:
-        sources[start : start + SHARED_TOKENS] -= start - DOCUMENT_STARTS[1]
+        sources[start : start + _SHARED_TOKENS] -= start - DOCUMENT_STARTS[1]
     sources[sources >= seq_len] = PADDING
     return copy_indices(sources, seq_len) | {"target_counts": np.ones(seq_len, np.float32)}

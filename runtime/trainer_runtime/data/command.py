@@ -46,7 +46,7 @@ def make_data_command(spec_vocabulary: Callable[[str], int | None] = lambda mode
     @add_tokens_option
     @with_data_options
     def data(model: str, **arguments: Any) -> None:
-        """Show FILEs (files, folders or globs) as MODEL will be trained on them.
+        """Show FILEs (files, folders, globs or hub data sets) as MODEL will be trained on them.
 
         MODEL is a Hugging Face folder or hub id; only its tokenizer files are read.
         """

@@ -24,6 +24,7 @@ TOKENIZER_FILES = (
     "chat_template.json",
     "additional_chat_templates/*.jinja",
 )
+ADDED_TOKEN_FIELDS = ("content", "single_word", "lstrip", "rstrip", "normalized", "special")
 
 CharacterRange = tuple[int, int]
 ALIAS_MARK = "\ufdd0"  # Unicode keeps this for a program's own use, so no text holds it
@@ -107,7 +108,7 @@ class CheckpointTokenizer(Tokenizer):
         sample = self._backend.encode("a")
         is_added = [*sample.special_tokens_mask, 0]
         self.opening = sample.ids[: is_added.index(0)]
-        # It has told us what it adds. It would also trim the white space from offsets.
+        # We add `opening` ourselves, and the post-processor would also trim the white space from offsets.
         self._backend.post_processor = None
         self._find_ends(folder)
 
@@ -118,12 +119,11 @@ class CheckpointTokenizer(Tokenizer):
     def _add_missing_tokens(self, listed: dict[str, Any]) -> None:
         """tokenizer_config.json may list tokens that tokenizer.json lacks, and transformers honours them."""
         known = {token.content for token in self._backend.get_added_tokens_decoder().values()}
-        flags = ("content", "single_word", "lstrip", "rstrip", "normalized", "special")
         for _, token in sorted(listed.items(), key=lambda item: int(item[0])):
             if token["content"] not in known:
                 known.add(token["content"])
                 self._backend.add_tokens(
-                    [tokenizers.AddedToken(**{f: token[f] for f in flags if f in token})]
+                    [tokenizers.AddedToken(**{f: token[f] for f in ADDED_TOKEN_FIELDS if f in token})]
                 )
         for name in self.special_tokens.values():
             if name not in known and self._backend.token_to_id(name) is not None:

@@ -16,13 +16,17 @@ from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
-from trainer_runtime.data.tokenizer import TOKENIZER_FILES, CheckpointTokenizer, load_tokenizer
+from trainer_runtime.data.tokenizer import (
+    ADDED_TOKEN_FIELDS,
+    TOKENIZER_FILES,
+    CheckpointTokenizer,
+    load_tokenizer,
+)
 from trainer_runtime.errors import UserError
 from trainer_runtime.system.cache import cache_folder
 from trainer_runtime.system.terminal_text import printable
 
 Files = dict[str, bytes]
-_MATCHING = ("content", "single_word", "lstrip", "rstrip", "normalized", "special")
 
 
 @dataclass(frozen=True)
@@ -51,7 +55,7 @@ class NewTokens:
 def find_new_tokens(folder: Path | None, texts: Sequence[str]) -> NewTokens:
     tokenizer = _require_tokenizer(folder, "--add-tokens")
     table = {
-        number: {name: getattr(token, name) for name in _MATCHING}
+        number: {name: getattr(token, name) for name in ADDED_TOKEN_FIELDS}
         for number, token in tokenizer.added_tokens.items()
     }
     known = {token["content"] for token in table.values()}
@@ -62,7 +66,7 @@ def find_new_tokens(folder: Path | None, texts: Sequence[str]) -> NewTokens:
             number, size = size, size + 1
             pieces[number] = tokenizer.encode([text])[0].tolist()
         ids[text] = number
-        table[number] = dict.fromkeys(_MATCHING, False) | {"content": text}
+        table[number] = dict.fromkeys(ADDED_TOKEN_FIELDS, False) | {"content": text}
     return NewTokens(ids, pieces, table, size)
 
 
@@ -102,7 +106,7 @@ class EndToken:
             settings["eos_token_id"] = after if others else self.id
 
 
-def find_end_token(folder: Path | None, text: str, ends_documents: bool = True) -> EndToken:
+def find_end_token(folder: Path | None, text: str) -> EndToken:
     number = _require_tokenizer(folder, "--eos-token").find(text)
     if number is None:
         raise UserError(
@@ -111,7 +115,7 @@ def find_end_token(folder: Path | None, text: str, ends_documents: bool = True) 
                 f"spelling, or add it when the trainer is built: --add-tokens {shlex.quote(text)}."
             )
         )
-    return EndToken(text, number, ends_documents)
+    return EndToken(text, number, ends_documents=True)
 
 
 def with_tokens(folder: Path | None, texts: Sequence[str]) -> Path | None:
@@ -130,7 +134,7 @@ def read_tokenizer_files(folder: Path) -> Files:
 
 
 def _edited_copy(folder: Path | None, edit: NewTokens | EndToken) -> Path | None:
-    assert folder is not None  # an edit was found in it
+    assert folder is not None  # or no edit could have been made
     before = read_tokenizer_files(folder)
     after = edit.applied_to(before)
     return folder if after == before else _cached_folder(after)

@@ -9,6 +9,7 @@ from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 
 from trainer_runtime.devices.peers import Message
+from trainer_runtime.system.terminal_text import listed
 
 TICK_SECONDS = 0.1
 
@@ -128,7 +129,4 @@ def find_dissent(opinions: Sequence[str]) -> tuple[list[int], str, str] | None:
 
 
 def name_ranks(ranks: Sequence[int]) -> str:
-    if len(ranks) == 1:
-        return f"Rank {ranks[0]}"
-    more = f" and {len(ranks) - 16} more" if len(ranks) > 16 else ""
-    return f"Ranks {', '.join(map(str, ranks[:16]))}{more}"
+    return f"Rank {ranks[0]}" if len(ranks) == 1 else f"Ranks {listed(ranks, 16)}"

@@ -33,9 +33,8 @@ class StopRequest:
 def catching_stop_signals(enabled: bool) -> Iterator[StopRequest]:
     request = StopRequest(enabled)
     catch = enabled and threading.current_thread() is threading.main_thread()
-    under_nohup = (
-        signal.getsignal(signal.SIGHUP) == signal.SIG_IGN
-    )  # the run is meant to outlive its terminal
+    # Under nohup the run is meant to outlive its terminal.
+    under_nohup = signal.getsignal(signal.SIGHUP) == signal.SIG_IGN
     numbers = [number for number in STOP_SIGNALS if not (under_nohup and number == signal.SIGHUP)]
     previous = {number: signal.signal(number, request.handle) for number in numbers if catch}
     try:

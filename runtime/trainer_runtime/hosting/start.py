@@ -46,7 +46,7 @@ def host(
     """Runs `worker` on every rank. Gives all their results, or under a launcher this process's own.
 
     A Program with no `package`, and so no CUBINs, runs on the CPU whatever it was built for. In processes,
-    `worker` and its result must pickle. With `graceful_stop`, SIGTERM and Ctrl-C only set
+    `worker` and its result must pickle. With `graceful_stop`, SIGTERM, SIGHUP and Ctrl-C only set
     `Rank.stop_signal`. If any rank fails, all are ended and RankFault is raised.
     """
     size, place = program.job.ranks, find_place()

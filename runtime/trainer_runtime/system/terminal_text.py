@@ -1,7 +1,8 @@
-"""Shows users' text on a terminal without harm."""
+"""Puts counts, lists and users' text into messages, so that a terminal shows them without harm."""
 
 import re
 import reprlib
+from collections.abc import Sequence
 from typing import Any
 
 # Controls but tab and line feed, line separators, marks that reorder text, and halves of UTF-16 pairs.
@@ -15,6 +16,12 @@ def printable(text: str) -> str:
 
 def counted(number: int, noun: str) -> str:
     return f"{number:,} {noun}{'' if number == 1 else 's'}"
+
+
+def listed(items: Sequence[object], most: int, separator: str = ", ") -> str:
+    """The first `most` items, and how many more there are."""
+    rest = f" and {len(items) - most:,} more" if len(items) > most else ""
+    return separator.join(map(str, items[:most])) + rest
 
 
 def quoted(value: Any) -> str:

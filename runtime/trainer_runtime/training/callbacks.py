@@ -22,7 +22,7 @@ _HEARTBEAT_SECONDS = 0.5
 
 @dataclass(frozen=True)
 class Callbacks:
-    """The ranks' end of `serving`. It pickles, which a closure or a notebook's function would not."""
+    """How the ranks reach the functions that `serving` holds. It pickles, which a closure would not."""
 
     address: str
     key: bytes

@@ -4,23 +4,16 @@ from __future__ import annotations
 
 import difflib
 import json
-import os
-import re
-import tomllib
 from collections.abc import Callable, Iterable, Mapping
-from pathlib import Path
 from typing import Any
 
 import click
 
 from trainer_runtime.errors import UserError
 from trainer_runtime.hosting import is_main_process
-from trainer_runtime.system.text_encoding import decode_text
+from trainer_runtime.training.config_formats import Settings, read_settings
 from trainer_runtime.training.logs.console import Console
 
-_MAX_BYTES = 1 << 20
-_MAX_DEPTH = 16
-_FORM_BY_SUFFIX = {".yaml": "YAML", ".yml": "YAML", ".json": "JSON", ".toml": "TOML"}
 _AT_BUILD = "It is chosen when the trainer is built"
 _PACKED = "Documents are packed into rows: set --seq-len at the build, or gradient_accumulation_steps"
 _FOREIGN = "`trainer-compiler train --config` reads the files of TRL and Axolotl as they are"
@@ -36,9 +29,6 @@ _ADVICE = {
     **dict.fromkeys(("base_model", "dataset_name", "datasets"), _FOREIGN),
     **dict.fromkeys(("seq_len", "sequence_len", "max_seq_length"), f"{_AT_BUILD}, with --seq-len"),
 }
-
-
-Settings = list[tuple[str, Any]]  # in the file's order, repeats included
 
 
 def config_option(command: Callable[..., Any]) -> Callable[..., Any]:
@@ -122,90 +112,3 @@ def as_typed(option: click.Option, value: Any, ctx: click.Context) -> str | list
         texts.append(item if isinstance(item, str) else json.dumps(item, default=str))
         option.type.convert(texts[-1], option, ctx)
     return texts if option.multiple else texts[0]
-
-
-def read_settings(name: str) -> Settings:
-    path = Path(os.path.expanduser(name))
-    try:
-        with path.open("rb") as file:
-            contents = file.read(_MAX_BYTES + 1)
-        if len(contents) > _MAX_BYTES:
-            raise UserError(f"{path} is too large for a config file. Training data goes to --data.")
-        text = decode_text(contents)
-    except OSError as error:
-        raise UserError(f"Cannot read {path}: {error.strerror}. Check the path given to --config.") from error
-    except UnicodeDecodeError as error:
-        line = contents.count(b"\n", 0, error.start) + 1
-        raise UserError(f"{path} is not Unicode, at line {line}. Save it as UTF-8.") from error
-    text = re.sub(r"(?<=[:=])\xa0|\xa0(?==)", " ", text)  # as pasted from a web page
-    form = _FORM_BY_SUFFIX.get(path.suffix.lower()) or _form_by_content(text)
-    read = {"YAML": _read_yaml, "JSON": _read_json, "TOML": _read_toml}[form]
-    try:
-        return read(text)
-    except (ValueError, RecursionError) as error:
-        raise UserError(f"{path} cannot be read as {form}: {error}. Correct it.") from error
-
-
-def _form_by_content(text: str) -> str:
-    if text.lstrip().startswith(("{", "//")):
-        return "JSON"
-    return "TOML" if re.search(r"""^ *["']?[\w-]+["']?\s*=""", text, re.MULTILINE) else "YAML"
-
-
-def _read_toml(text: str) -> Settings:
-    return list(tomllib.loads(text).items())
-
-
-def _read_json(text: str) -> Settings:
-    objects = []
-
-    def keep(pairs: list[tuple[str, Any]]) -> dict[str, Any]:
-        objects.append(pairs)
-        return dict(pairs)
-
-    if not isinstance(json.loads(text, object_pairs_hook=keep), dict):
-        raise ValueError('it must be one object, as in {"name": value}')
-    return objects[-1]  # the outermost closes last
-
-
-def _read_yaml(text: str) -> Settings:
-    """Scalars stay as they are written: YAML would take 010 for eight, and a folder `no` for false."""
-    import yaml
-
-    def plain(node: yaml.Node) -> Any:
-        if isinstance(node, yaml.ScalarNode):
-            return None if node.tag.endswith(":null") else node.value
-        if isinstance(node, yaml.SequenceNode):
-            return [plain(item) for item in node.value]
-        return yaml.SafeLoader("").construct_document(node)
-
-    try:
-        depth = 0
-        for event in yaml.parse(text, yaml.SafeLoader):  # deep nesting can make a small file take hours
-            depth += isinstance(event, yaml.CollectionStartEvent) - isinstance(event, yaml.CollectionEndEvent)
-            if depth > _MAX_DEPTH:
-                raise ValueError(f"it is nested more than {_MAX_DEPTH} deep")
-        root = yaml.compose(text, yaml.SafeLoader)
-        if root is not None and not isinstance(root, yaml.MappingNode):
-            raise ValueError("it must have a `name: value` on each line")
-        _limit_aliases(root)
-        return [(str(plain(key)), plain(value)) for key, value in (root.value if root else [])]
-    except yaml.MarkedYAMLError as error:
-        place = f", at line {error.problem_mark.line + 1}" if error.problem_mark else ""
-        raise ValueError(f"{error.problem}{place}") from error
-    except yaml.YAMLError as error:
-        raise ValueError(str(error).splitlines()[0]) from error
-
-
-def _limit_aliases(root: Any) -> None:
-    """With its aliases written out, a YAML document must be as small and as shallow as any other."""
-    room, pending = _MAX_BYTES, [(root, 0)] if root else []
-    while pending:
-        node, depth = pending.pop()
-        room -= len(node.value)
-        if room < 0 or depth > _MAX_DEPTH:
-            raise ValueError("its aliases (*name) make it too large or too deeply nested")
-        if node.id == "mapping":
-            pending += [(child, depth + 1) for pair in node.value for child in pair]
-        elif node.id == "sequence":
-            pending += [(child, depth + 1) for child in node.value]

@@ -16,7 +16,7 @@ from trainer_runtime.rank import Rank
 from trainer_runtime.training.update import evaluate_means
 
 # Each file is packed into rows of its own, and more files than this are the shards of one data set.
-MOST_FILES = 32
+_MOST_FILES = 32
 
 
 def pack_each_file(corpus: Corpus, expanded_len: int) -> dict[str, Packing]:
@@ -26,7 +26,7 @@ def pack_each_file(corpus: Corpus, expanded_len: int) -> dict[str, Packing]:
     for number in np.unique(files[corpus.index["targets"] > 0]).tolist():
         file = corpus.files[number]
         parts.setdefault((_part_of(file), file.selection.source.text), []).append(number)
-    if not 1 < len(parts) <= MOST_FILES:
+    if not 1 < len(parts) <= _MOST_FILES:
         return {}
     return {
         name: pack_rows(replace(corpus, index=corpus.index[np.isin(files, numbers)]), False, expanded_len)

@@ -35,7 +35,7 @@ class ScheduleName(click.Choice):
         return super().convert(dict(self._OTHER_NAMES).get(name, name), param, ctx)
 
 
-class CountOrShare(Number):
+class _CountOrShare(Number):
     """A whole number of updates, or a share of the run's if it is below 1."""
 
     def convert(self, value: Any, param: click.Parameter | None, ctx: click.Context | None) -> float:
@@ -45,7 +45,7 @@ class CountOrShare(Number):
         return int(number) if number.is_integer() else number
 
 
-class ScheduleSettings(JsonObject):
+class _ScheduleSettings(JsonObject):
     def convert(self, value: Any, param: click.Parameter | None, ctx: click.Context | None) -> dict[str, Any]:
         settings = super().convert(value, param, ctx)
         if len(settings) > 1 or settings.keys() - {"min_lr", "min_lr_rate"}:
@@ -83,7 +83,7 @@ class TrainingOptions:
     lr_scheduler_type: str = _flag("cosine", "What follows the warm-up.", ScheduleName(list(SCHEDULES)))
     warmup_ratio: float = _flag(0.05, "The share of the updates that warms up.", Number(min=0, max=1))
     warmup_steps: float | None = _flag(
-        None, "Updates of warm-up, or below 1 their share, in place of --warmup-ratio.", CountOrShare(min=0)
+        None, "Updates of warm-up, or below 1 their share, in place of --warmup-ratio.", _CountOrShare(min=0)
     )
     num_train_epochs: float = _flag(1.0, "Passes over the data.", Number(min=0, max=1e9))
     max_steps: int = _flag(
@@ -100,12 +100,12 @@ class TrainingOptions:
     )
     eval_fraction: float = _flag(0.0, "Hold out this share of --data's documents instead.", _FRACTION)
     eval_steps: float | None = _flag(
-        None, "Evaluate every X updates, as well as at the end.", CountOrShare(min=0, min_open=True)
+        None, "Evaluate every X updates, as well as at the end.", _CountOrShare(min=0, min_open=True)
     )
     eval_on_start: bool = _flag(False, "Evaluate before the first update too.")
     save_minutes: float = _flag(30.0, "Save a checkpoint this often.", Number(min=0, min_open=True))
     save_steps: float | None = _flag(
-        None, "Save every X updates instead; with 0, only when stopped by a signal.", CountOrShare(min=0)
+        None, "Save every X updates instead; with 0, only when stopped by a signal.", _CountOrShare(min=0)
     )
     save_total_limit: int = _flag(2, "Checkpoints to keep; 0 keeps them all.", _COUNT)
     resume: bool = _flag(False, "Go on from the newest whole checkpoint, or start if there is none.")
@@ -115,7 +115,7 @@ class TrainingOptions:
         (), "tensorboard, wandb or none.", multiple=True, metavar="NAME", callback=_split_reporters
     )
     lr_scheduler_kwargs: Mapping[str, float] | None = _flag(
-        None, """Where cosine_with_min_lr ends: '{"min_lr_rate": 0.1}', or min_lr.""", ScheduleSettings()
+        None, """Where cosine_with_min_lr ends: '{"min_lr_rate": 0.1}', or min_lr.""", _ScheduleSettings()
     )
     evals_per_epoch: int | None = _flag(None, "Evaluate this often, unless --eval-steps is given.", _POSITIVE)
     saves_per_epoch: int | None = _flag(None, "Save this often, unless --save-steps is given.", _POSITIVE)

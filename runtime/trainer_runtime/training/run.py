@@ -88,7 +88,7 @@ class Run:
         if weights and isinstance(own := source_of(weights), Checkpoint) and self.source_is_own_checkpoint:
             source = own.manifest.recipe["model_fingerprint"]
         best_by = self.eval_data.corpus.fingerprint if self.options.keep_best and self.eval_data else None
-        # Stored runs are older than these, and must not seem to differ from a run that does not use them.
+        # These are recorded only where they are used, so that a run of an earlier release does not differ.
         rare: dict[str, Any] = {"lr_scheduler_kwargs": self.options.lr_scheduler_kwargs, "best_by": best_by}
         rare |= {name: getattr(self.options, name) for name in ("lora_alpha", "text_only_names")}
         if program.expanded_len > program.job.seq_len:

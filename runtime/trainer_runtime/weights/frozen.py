@@ -18,7 +18,7 @@ from trainer_runtime.weights.layout import Weights
 from trainer_runtime.weights.shards import SPAN_ELEMENTS, RangeReader, held_runs
 from trainer_runtime.weights.tensor_files import FLOAT_DTYPES
 
-LARGEST_E4M3 = 448.0
+_LARGEST_E4M3 = 448.0
 # A tensor's name, the first element to read of it, and the part of a frozen group that takes the values.
 _Run = tuple[str, int, Tensor]
 
@@ -47,7 +47,7 @@ def fill_frozen(rank: Rank, read: RangeReader) -> None:
 
 def e4m3_scale(largest: float) -> float:
     """The least power of two that brings a magnitude within E4M3's range."""
-    return 2.0 ** math.ceil(math.log2(max(largest / LARGEST_E4M3, 2.0**-126)))
+    return 2.0 ** math.ceil(math.log2(max(largest / _LARGEST_E4M3, 2.0**-126)))
 
 
 def _held_runs(program: Program, rank_index: int) -> dict[str, list[_Run]]:

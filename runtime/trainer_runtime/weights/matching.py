@@ -9,6 +9,7 @@ from pathlib import Path
 
 from trainer_runtime.errors import UserError
 from trainer_runtime.program import Model
+from trainer_runtime.system.terminal_text import listed
 from trainer_runtime.weights.layout import CONFIG_FILE
 from trainer_runtime.weights.model_config import flatten_config, read_config
 from trainer_runtime.weights.tensor_files import FLOAT_DTYPES, TensorHeader
@@ -74,5 +75,4 @@ def _spellings(model: Model, name: str) -> list[str]:
 
 
 def _some(items: list[str], separator: str = ", ") -> str:
-    rest = len(items) - _NAMES_SHOWN
-    return separator.join(items[:_NAMES_SHOWN]) + (f" and {rest:,} more" if rest > 0 else "")
+    return listed(items, _NAMES_SHOWN, separator)

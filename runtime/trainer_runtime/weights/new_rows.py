@@ -47,12 +47,8 @@ class WithNewRows:
     def __init__(
         self, source: Weights, source_rows: int, model: Model, pieces: Mapping[int, Sequence[int]]
     ) -> None:
-        self.source, self._source_rows, self._rows, self._pieces = (
-            source,
-            source_rows,
-            model.vocab_size,
-            pieces,
-        )
+        self.source, self._pieces = source, pieces
+        self._source_rows, self._rows = source_rows, model.vocab_size
         self._widths = {it.name: it.shape[1] for it in model.tensors if it.name in ROW_FOR_EACH_TOKEN}
         self._mean_row = cache(self._compute_mean_row)
         files = (replace(it, tensors=tuple(map(self._grown, it.tensors))) for it in source.layout.files)

@@ -46,7 +46,7 @@ def text_only_name(stored: str) -> str:
     return stored.replace(f".{_MULTIMODAL_PART}", ".", 1)
 
 
-def program_name(stored: str) -> str:
+def _program_name(stored: str) -> str:
     """What Programs call a tensor of an adapter file, in whichever naming that was written."""
     return text_only_name(stored).removeprefix(PEFT_PREFIX)
 
@@ -58,7 +58,7 @@ def module_of(name: str) -> str | None:
 
 def adapter_layout(tensors: Iterable[TensorHeader]) -> Layout:
     file = WeightFile(ADAPTER_FILE, {"format": "pt"}, tuple(tensors))
-    return Layout((file,), {tensor.name: program_name(tensor.name) for tensor in file.tensors})
+    return Layout((file,), {tensor.name: _program_name(tensor.name) for tensor in file.tensors})
 
 
 def target_modules(model: Model, adapters: Iterable[str]) -> list[str]:

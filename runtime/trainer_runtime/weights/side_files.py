@@ -6,7 +6,7 @@ import re
 from pathlib import Path
 from urllib.parse import quote
 
-from trainer_runtime.system.terminal_text import printable
+from trainer_runtime.system.terminal_text import listed, printable
 
 _TEMPLATE_FOLDER = "additional_chat_templates"
 # Exports are often published, and people keep data and notes beside a model. So only known files travel.
@@ -43,9 +43,8 @@ def describe_left_behind(folder: Path) -> str | None:
     ]
     if not left:
         return None
-    more = f" and {len(left) - _NAMES_SHOWN:,} more" if len(left) > _NAMES_SHOWN else ""
     return printable(
-        f"An export takes only known side files, and leaves out {', '.join(left[:_NAMES_SHOWN])}{more}. "
+        f"An export takes only known side files, and leaves out {listed(left, _NAMES_SHOWN)}. "
         f"Copy from {folder} any that the trained model needs."
     )
 

@@ -61,8 +61,8 @@ def _find(words: str, text: str, start: int) -> int:
     return found if found >= 0 else text.find(json.dumps(end, ensure_ascii=False)[1:-1], start)
 
 
-def _is_missing(words: str, text: str, start: int = 0) -> bool:
-    return _find(words, text, start) < 0
+def _is_missing(words: str, text: str) -> bool:
+    return _find(words, text, 0) < 0
 
 
 def _reasoning_and_words(message: Message) -> tuple[str, str]:

@@ -31,9 +31,8 @@ _TRACE = "chat trace"  # a name that no template can spell
 class Rendering:
     text: str = ""
     written: dict[int, list[CharacterRange]] = field(default_factory=dict)  # by the index of the message
-    marked: list[tuple[int | None, CharacterRange]] = field(
-        default_factory=list
-    )  # `{% generation %}`, and whose
+    # What `{% generation %}` tags enclose, each with the index of its message if that is known.
+    marked: list[tuple[int | None, CharacterRange]] = field(default_factory=list)
 
 
 class _Trace:

@@ -12,7 +12,7 @@ from trainer_runtime.data.formats.hub_data import HubDataSet, is_hub_id
 from trainer_runtime.data.formats.sources import DataSource, SplitSlice, local_matches, parse_source
 from trainer_runtime.data.formats.splits import splits_by_name
 from trainer_runtime.errors import UserError
-from trainer_runtime.system.terminal_text import counted, printable
+from trainer_runtime.system.terminal_text import counted, listed, printable
 
 _MOST_NAMED = 8
 
@@ -94,7 +94,7 @@ class _Search:
                 file.path for file in self.files if file.kind == "text" and is_named_json(file.path)
             ],
         }
-        lists = [_listed(list(dict.fromkeys(paths)), cause) for cause, paths in causes.items() if paths]
+        lists = [_remark(list(dict.fromkeys(paths)), cause) for cause, paths in causes.items() if paths]
         return [printable(remark) for remark in lists + self._notes]
 
     def _matches(self, name: str) -> list[Path]:
@@ -175,6 +175,5 @@ def _is_saved_state(path: Path) -> bool:
     return path.name == "dataset_dict.json"
 
 
-def _listed(paths: Sequence[Path], cause: str) -> str:
-    more = f" and {len(paths) - _MOST_NAMED:,} more" if len(paths) > _MOST_NAMED else ""
-    return f"{counted(len(paths), 'file')} {cause}: {', '.join(map(str, paths[:_MOST_NAMED]))}{more}"
+def _remark(paths: Sequence[Path], cause: str) -> str:
+    return f"{counted(len(paths), 'file')} {cause}: {listed(paths, _MOST_NAMED)}"

@@ -12,10 +12,10 @@ from trainer_runtime.data.rows import Packing
 from trainer_runtime.system.terminal_text import counted
 
 # An estimate, for chats, of the share of a step that grows with the factor: the mixers and the copies.
-MIXER_SHARE = 0.12
+_MIXER_SHARE = 0.12
 # The mixers' memory grows with the factor too, and beyond this one a plan might no longer fit.
-LARGEST_CHOICE = 4
-_FACTORS = np.arange(17, 16 * LARGEST_CHOICE + 1) / 16
+_LARGEST_CHOICE = 4
+_FACTORS = np.arange(17, 16 * _LARGEST_CHOICE + 1) / 16
 _WORTHWHILE = 1.03
 _SAMPLED_ROWS = 256
 
@@ -57,7 +57,7 @@ def find_saving(unshared: Packing) -> Saving | None:
     def packed(factor: float) -> Saving:
         return Saving(factor, round(counts.tokens / seq_len / sample(factor).mean()), counts.rows)
 
-    fills = sample(LARGEST_CHOICE)
+    fills = sample(_LARGEST_CHOICE)
     ample = float(_FACTORS[np.searchsorted(_FACTORS, fills.max())])
     # With a smaller factor the fullest rows spill into others, but every row is cheaper.
     lean = min(_FACTORS.tolist(), key=lambda x: np.maximum(fills / x, 1).sum() * _row_cost(x))
@@ -66,4 +66,4 @@ def find_saving(unshared: Packing) -> Saving | None:
 
 
 def _row_cost(factor: float) -> float:
-    return 1 + MIXER_SHARE * (factor - 1)
+    return 1 + _MIXER_SHARE * (factor - 1)

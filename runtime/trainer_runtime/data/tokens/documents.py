@@ -40,12 +40,8 @@ class DocumentReader:
     def __init__(
         self, files: Sequence[DataFile], tokenizer_folder: Path | None, vocab_size: int, options: DataOptions
     ) -> None:
-        self._files, self._folder, self._vocab_size, self._options = (
-            files,
-            tokenizer_folder,
-            vocab_size,
-            options,
-        )
+        self._files, self._folder = files, tokenizer_folder
+        self._vocab_size, self._options = vocab_size, options
         self._templates = find_templates(tokenizer_folder, options.chat_template)
         self._versions = [_version(file.path) for file in files]
         self._causes: set[str] = set()

@@ -14,6 +14,7 @@ import numpy as np
 
 from trainer_runtime.data.corpus import Corpus
 from trainer_runtime.system import durable_files
+from trainer_runtime.system.terminal_text import listed
 from trainer_runtime.training.logs.history import History, Series
 from trainer_runtime.training.logs.metrics import read_records
 from trainer_runtime.training.output_folder import OutputFolder
@@ -70,9 +71,8 @@ def describe_data(run: Run) -> dict[str, str]:
     for title, data in (("data", run.data), ("held-out data", run.eval_data)):
         if data is not None and isinstance(data.corpus, Corpus):
             names = list(dict.fromkeys(str(file.hub_name or file.path) for file in data.corpus.files))
-            more = f" and {len(names) - _MOST_FILES:,} more" if len(names) > _MOST_FILES else ""
             counts = f"{data.counts.documents:,} documents, {data.counts.tokens:,} tokens"
-            lines[title] = f"{', '.join(names[:_MOST_FILES])}{more}: {counts}"
+            lines[title] = f"{listed(names, _MOST_FILES)}: {counts}"
     return lines
 
 

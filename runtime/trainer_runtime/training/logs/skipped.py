@@ -6,6 +6,7 @@ import math
 
 from trainer_runtime.data import Epoch
 from trainer_runtime.rank import Rank
+from trainer_runtime.system.terminal_text import listed
 from trainer_runtime.training.batches import Batch
 from trainer_runtime.training.update import queue_row, read_row_loss
 
@@ -27,16 +28,13 @@ def describe_rows(rank: Rank, epoch: Epoch, batch: Batch) -> str:
     culprits_first = sorted(zip(finite, batch.positions, strict=False))
     lines = []
     for is_finite, position in culprits_first[:_ROWS_SHOWN]:
-        origins = list(dict.fromkeys(epoch.row(position).origins))
-        more = f" and {len(origins) - _ORIGINS_SHOWN} more" if len(origins) > _ORIGINS_SHOWN else ""
+        origins = listed(list(dict.fromkeys(epoch.row(position).origins)), _ORIGINS_SHOWN)
         first = (position - batch.positions.start) % job.data_ranks * job.context_ranks
         holders = (
             f"ranks {first} to {first + job.context_ranks - 1}" if job.context_ranks > 1 else f"rank {first}"
         )
         verdict = "" if is_finite else ", loss not finite"
-        lines.append(
-            f"  row {position + 1} ({holders}{verdict}): {', '.join(origins[:_ORIGINS_SHOWN])}{more}"
-        )
+        lines.append(f"  row {position + 1} ({holders}{verdict}): {origins}")
     if len(culprits_first) > _ROWS_SHOWN:
         lines.append(f"  and the rest of rows {batch.positions.start + 1} to {batch.positions.stop}")
     return "\n".join(lines)

@@ -11,6 +11,7 @@ from typing import Any
 from trainer_runtime.errors import UserError
 from trainer_runtime.hosting.first_rank import SharedError, on_first_rank
 from trainer_runtime.rank import Rank
+from trainer_runtime.system.terminal_text import listed
 from trainer_runtime.training.best import spared_steps
 from trainer_runtime.training.logs.console import Console
 from trainer_runtime.training.logs.curves import describe_data
@@ -33,7 +34,7 @@ def check_usable(output: OutputFolder, options: TrainingOptions) -> None:
 def check_folder_is_free(output: OutputFolder, options: TrainingOptions) -> None:
     """Refuses another tool's results whatever the flags, and an earlier run's unless a flag deals with it."""
     if foreign := [path.name for path in output.foreign_paths()]:
-        names = ", ".join(foreign[:_NAMES_SHOWN]) + (" and more" if len(foreign) > _NAMES_SHOWN else "")
+        names = listed(foreign, _NAMES_SHOWN)
         raise UserError(
             f"{output.path} holds {names}, which this trainer did not write and will not delete. "
             "A run needs such names for itself. Choose another --output-dir, or move them away."

@@ -21,7 +21,7 @@ def read_training_data(
     data_options: DataOptions,
 ) -> tuple[Corpus, Corpus | None]:
     """The corpus to train on, and the one to evaluate on. The output folder is part of neither."""
-    commits = earlier_commits(output, options)
+    commits = _earlier_commits(output, options)
     corpus = read_corpus(program, data, tokenizer, data_options, [output.path], commits)
     if options.eval_fraction:
         return corpus.split(options.eval_fraction)
@@ -33,7 +33,7 @@ def read_training_data(
     return corpus, None
 
 
-def earlier_commits(output: OutputFolder, options: TrainingOptions) -> dict[str, str]:
+def _earlier_commits(output: OutputFolder, options: TrainingOptions) -> dict[str, str]:
     """A resumed run reads its data sets from the hub at the commits that it began with."""
     return dict(output.remembered().get("data_commits", {})) if options.resume else {}
 
