@@ -85,3 +85,8 @@ def test_options_are_held_to_the_limits_of_the_flags(job, mistake):
 def test_so_are_the_options_for_data(mistake):
     with pytest.raises(api.UserError, match=next(iter(mistake))):
         api.DataOptions(**mistake)
+
+
+def test_options_for_data_may_be_given_as_their_flags_are(tmp_path):
+    typed = api.DataOptions(tmp_path, '{"a": 1}', data_fields="text=body", max_length="8")
+    assert typed == api.DataOptions(str(tmp_path), {"a": 1}, data_fields={"text": "body"}, max_length=8)

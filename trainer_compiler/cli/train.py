@@ -19,6 +19,7 @@ from trainer_compiler.spec.model_sources import names_checkpoint
 from trainer_runtime import cli as runtime
 from trainer_runtime.hosting import is_main_process
 from trainer_runtime.system.commands import COMMAND_VARIABLE
+from trainer_runtime.training.adapting import with_adapters_template
 from trainer_runtime.training.logs.console import Console
 from trainer_runtime.training.output_folder import OutputFolder
 
@@ -72,6 +73,7 @@ def train(source: str | None, ignore_unsupported: bool = False, **flags: Any) ->
         run = parsed.params
     options, data_options = _gathered(api.TrainingOptions, run), _gathered(api.DataOptions, run)
     flags["gradient_accumulation_steps"] = options.gradient_accumulation_steps or 1
+    data_options = with_adapters_template(data_options, options.adapter)
     about_the_data = run["model"], run["data"], OutputFolder(run["output_dir"]), options, data_options
     console, unshared = Console(is_main_process()), {"share_prefixes": 1}
     if flags["seq_len"] == "auto":

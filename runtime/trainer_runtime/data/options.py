@@ -1,6 +1,7 @@
 """The choices that shape a corpus, and their command-line flags."""
 
 import json
+import os
 import re
 from dataclasses import dataclass, field
 from typing import Any, Literal
@@ -26,11 +27,13 @@ class DataOptions:
     documents_per_row: int | None = None
 
     def __post_init__(self) -> None:
-        """Options that are made in Python are held to the limits of the flags."""
+        """Options that are made in Python are read as the flags' values are, within the same limits."""
+        if isinstance(self.chat_template, os.PathLike):
+            object.__setattr__(self, "chat_template", os.fspath(self.chat_template))
         for name, settings in _FLAGS.items():
             try:
                 if "type" in settings and getattr(self, name) is not None:
-                    settings["type"].convert(getattr(self, name), None, None)
+                    object.__setattr__(self, name, settings["type"].convert(getattr(self, name), None, None))
             except click.BadParameter as error:
                 raise UserError(f"DataOptions has an invalid {name}: {error.message}") from error
 

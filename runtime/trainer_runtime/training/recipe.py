@@ -33,6 +33,7 @@ _FIXED = {
     "no_shuffle": "had another choice of --no-shuffle",
     "model_fingerprint": "started from other weights",
     "model_checksum": "started from other weights",
+    "adapter_fingerprint": "started from another --adapter, or from none",
     "data_fingerprint": "read other data (or held out, tokenized or masked it differently)",
     "best_by": "chose its best checkpoint on other held-out data",
 }
@@ -49,10 +50,12 @@ def describe_changes(before: dict[str, Any], now: dict[str, Any]) -> list[str]:
 def check_same_run(checkpoint: Path, before: dict[str, Any], now: dict[str, Any]) -> None:
     """Refuses the changes that a run cannot go on with. What only one of the recipes records is let pass."""
     before, now = ({"share_prefixes": 1} | recipe for recipe in (before, now))  # only recorded above 1
+    before.setdefault("adapter_fingerprint", None)  # a resumed run needs no --adapter, but takes no other
+    flag = "--adapter" if "lora_alpha" in before else "--model"
     for name, difference in _FIXED.items():
         if name in now and before.get(name, now[name]) != now[name]:
             values = "" if isinstance(now[name], str) else f" ({before[name]}, not {now[name]})"
             raise UserError(
                 f"Cannot resume {checkpoint}: that run {difference}{values}. Give it the same "
-                "again, or start a new run from its weights: name it as --model, with another --output-dir."
+                f"again, or start a new run from its weights: name it as {flag}, with another --output-dir."
             )

@@ -91,6 +91,8 @@ class Run:
         # These are recorded only where they are used, so that a run of an earlier release does not differ.
         rare: dict[str, Any] = {"lr_scheduler_kwargs": self.options.lr_scheduler_kwargs, "best_by": best_by}
         rare |= {name: getattr(self.options, name) for name in ("lora_alpha", "text_only_names")}
+        if isinstance(weights, AdaptedWeights) and weights.start:
+            rare["adapter_fingerprint"] = weights.start.sample()
         if program.expanded_len > program.job.seq_len:
             rare["share_prefixes"] = program.expanded_len / program.job.seq_len
         return {

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import hashlib
 import math
 import re
 from collections.abc import Iterator
@@ -31,6 +32,7 @@ from trainer_runtime.weights.side_files import read_side_files
 from trainer_runtime.weights.tensor_files import FLOAT_DTYPES, TensorFile, tensor_header
 
 DEFAULT_ALPHA = 32.0
+_SAMPLE_ELEMENTS = 64
 # Side files that describe a whole model, and would mislead beside an adapter.
 _OF_THE_BASE_ALONE = re.compile(rf"{re.escape(CONFIG_FILE)}|{re.escape(INDEX_FILE)}|(?i:readme).*")
 
@@ -77,6 +79,13 @@ class StoredAdapter:
 
     def read_carried(self, name: str) -> Iterator[bytes]:
         raise KeyError(name)  # every tensor is trained
+
+    def sample(self) -> str:
+        """A hash of the start of each matrix, which tells this adapter from others wherever it lies."""
+        digest = hashlib.sha256()
+        for name, shape in sorted(self.shapes.items()):
+            digest.update(self.read(name, 0, min(math.prod(shape), _SAMPLE_ELEMENTS)).tobytes())
+        return digest.hexdigest()
 
     def with_text_only_names(self) -> StoredAdapter:
         renamed = (replace(it, name=peft_format.text_only_name(it.name)) for it in self.layout.tensors)

@@ -37,6 +37,15 @@ def test_auto_is_the_earlier_row_for_a_run_that_resumes(train):
     assert "rows of 96" in result.stdout
 
 
+def test_auto_counts_chats_in_the_template_of_the_adapter(train):
+    Path("adapter").mkdir()
+    wordy = "{{ 'Listen. ' * 40 }}{% for m in messages %}{{ m.role }}: {{ m.content }}<|im_end|>{% endfor %}"
+    Path("adapter/chat_template.jinja").write_text(wordy)
+    command = *FORECAST, "chats.jsonl", "--seq-len", "auto", "--lora-r", "2"
+    chosen = re.search("auto is .*longest chat.*", train(*command, "--chat-template", "adapter").stderr)[0]
+    assert chosen in train(*command, "--adapter", "adapter").stderr  # before the stand-in is refused
+
+
 def test_a_limit_on_documents_leaves_the_row_as_it_is_and_its_remedy_works(train):
     command = *FORECAST, chats([16, 16, 40]), "--seq-len", "32", "--max-length", "16"
     assert "3 documents in 2 rows of 32" in train(*command, "--overlong", "truncate").succeeded().stdout

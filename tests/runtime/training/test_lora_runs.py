@@ -159,6 +159,18 @@ def test_another_base_and_other_mistakes_are_refused(tmp_path):
         built.run("train", **fresh, adapter=final).refused(words)
 
 
+def test_a_run_is_resumed_from_no_other_adapter_than_it_began_with(tmp_path):
+    built, job = trainer(lora_r=2), small_job(tmp_path, rows=2, save_steps=1)
+    built.run("train", **job).succeeded()
+    first, second = tmp_path / "out/checkpoint-1", tmp_path / "out/checkpoint-2"
+    later = job | {"output_dir": tmp_path / "later", "resume": True}
+    built.run("train", **later, adapter=first).succeeded()
+    assert "already finished" in built.run("train", **later, adapter=first).succeeded().stderr
+    built.run("train", **later, adapter=second).refused("another --adapter", "name it as --adapter")
+    assert "Resuming from" in built.run("train", **later, max_steps=3).succeeded().stderr
+    built.run("train", **job, resume=True, adapter=tmp_path / "later/final").refused("or from none")
+
+
 def test_frozen_tensors_keep_their_bits_and_a_later_run_can_train_them(tmp_path):
     job, frozen = small_job(tmp_path, rows=3), ("k_proj", "embed_tokens")
     trainer(freeze=["k_proj", "lm_head"]).run("train", **job).succeeded()
