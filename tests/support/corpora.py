@@ -35,6 +35,10 @@ def tool(name, *parameters):
     return {"type": "function", "function": {"name": name, "description": "Looks up.", "parameters": schema}}
 
 
+def chat(*messages, **more):
+    return {"messages": list(messages), **more}
+
+
 def short_chat():
     return [say("user", "Is it cold in Tromsø?"), say("assistant", "It is 12 degrees.")]
 

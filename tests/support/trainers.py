@@ -22,10 +22,12 @@ from trainer_compiler.pipeline import build
 from trainer_compiler.spec import make_job
 from trainer_compiler.spec.model_sources import model_from_config
 from trainer_runtime import cli
+from trainer_runtime.checking.kernels import run_trials
 from trainer_runtime.checkpoints.manifest import STATE_PARTS
 from trainer_runtime.checkpoints.reader import Checkpoint
 from trainer_runtime.data.tokenizer import load_tokenizer
-from trainer_runtime.package import program_file
+from trainer_runtime.package import Package, program_file
+from trainer_runtime.rehearsal.lone_rank import run_alone
 from trainer_runtime.training.loop import Loop
 
 SEQ_LEN = 16
@@ -246,3 +248,9 @@ def write_base_model(folder, spare_rows=0, config=LLAMA, **settings):
     write_source(folder, config | ends | settings, random_tensors(config))
     (folder / "generation_config.json").write_text(json.dumps(ends))
     return folder, config
+
+
+def trial_errors(built):
+    """Each instruction that `check` tries, with its distance from the reference."""
+    package = Package(built.folder, run_reference)
+    return run_alone(package, lambda rank: run_trials(run_reference, rank), cuda_graphs=False)

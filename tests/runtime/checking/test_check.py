@@ -13,10 +13,9 @@ import pytest
 from tests.support.fake_cuda import FakeDriver
 from tests.support.gpus import architecture, card
 from tests.support.models import build_package
-from tests.support.trainers import HYBRID, LLAMA, Trainer, small_job, trainer
+from tests.support.trainers import HYBRID, LLAMA, Trainer, small_job, trainer, trial_errors
 from trainer_compiler.emit.nvcc import compile_sources
 from trainer_compiler.emit.sources import KernelSource
-from trainer_compiler.ops import run_reference
 from trainer_compiler.ops.attention.cudnn import SHORT_TOKENS
 from trainer_compiler.pipeline import build, compile_job
 from trainer_compiler.spec import load_model, make_job
@@ -24,9 +23,7 @@ from trainer_runtime.checking import collectives, command, kernels
 from trainer_runtime.devices.cpu import collectives as cpu_collectives
 from trainer_runtime.devices.cpu.executor import CpuRank
 from trainer_runtime.errors import UserError
-from trainer_runtime.package import Package
 from trainer_runtime.program import TRIAL_TOKENS, TRIAL_VOCABULARY, Compute, Gemm, Launch, RaggedAttention
-from trainer_runtime.rehearsal.lone_rank import run_alone
 
 LARGER_THAN_THE_WINDOWS = {"vocab_size": TRIAL_VOCABULARY + 90}
 SEQ_LEN = TRIAL_TOKENS + 70
@@ -34,11 +31,6 @@ SEQ_LEN = TRIAL_TOKENS + 70
 
 def larger(config=HYBRID, gpus="2xcpu", **options):
     return trainer(config | LARGER_THAN_THE_WINDOWS, gpus, SEQ_LEN, **options)
-
-
-def errors_of(built):
-    package = Package(built.folder, run_reference)
-    return run_alone(package, lambda rank: kernels.run_trials(run_reference, rank), cuda_graphs=False)
 
 
 @pytest.mark.parametrize(
@@ -52,7 +44,7 @@ def errors_of(built):
 def test_every_trial_can_be_computed_from_its_windows_alone(config, gpus, options):
     """On the CPU the kernel is the reference itself, so any difference is the fault of a window."""
     built = larger(config, gpus, **options)
-    errors = errors_of(built)
+    errors = trial_errors(built)
     assert len(errors) == len(built.program.trials) > 20
     assert [compute.label for compute, error in errors if error > 1e-4] == []
 
@@ -66,7 +58,7 @@ def test_every_trial_notices_a_result_that_is_a_tenth_too_large(monkeypatch):
     monkeypatch.setattr(
         CpuRank, "_store", lambda rank, work, results: store(rank, work, [*map(wrong, results)])
     )
-    blind = {compute.operator for compute, error in errors_of(larger()) if error <= kernels.TOLERANCE}
+    blind = {compute.operator for compute, error in trial_errors(larger()) if error <= kernels.TOLERANCE}
     assert blind <= {"zeros", "clear"}
 
 

@@ -48,12 +48,15 @@ def test_a_signal_saves_and_the_run_goes_on_unharmed(tmp_path, number, hosting):
     assert_same_run(output, tmp_path / "unbroken")
 
 
-@pytest.mark.parametrize("kills", [3, pytest.param(200, marks=pytest.mark.slow)])
-def test_kills_at_random_moments(tmp_path, kills):
+@pytest.mark.parametrize(
+    ("kills", "lora_r"),
+    [(3, None), *(pytest.param(*case, marks=pytest.mark.slow) for case in [(200, None), (10, 2)])],
+)
+def test_kills_at_random_moments(tmp_path, kills, lora_r):
     """Some runs are killed again as they resume. With -s, the test says where the kills fell."""
     job = small_job(tmp_path, HYBRID, rows=7, num_train_epochs=2, save_steps=1, resume=True, eval_steps=3)
     job["eval_data"] = job["data"]
-    built, rng = trainer(HYBRID, "2xcpu"), random.Random(0)
+    built, rng = trainer(HYBRID, "2xcpu", lora_r=lora_r), random.Random(0)
     with built.start("train", **job) as process:
         wait_for(process, "Disk:")
         started = time.monotonic()

@@ -5,16 +5,12 @@ import socket
 
 import pytest
 
-from tests.support.corpora import call, documents, say, short_chat, target_texts, texts, tool, tool_chat
+from tests.support.corpora import call, chat, documents, say, short_chat, target_texts, texts, tool, tool_chat
 from trainer_runtime.errors import UserError
 
 QUESTION, ANSWER = (message["content"] for message in short_chat())
 ARGUMENTS = {"city": "Tromsø", "days": [1, None]}
 TOOL = tool("weather", "city")
-
-
-def chat(*messages, **more):
-    return {"messages": list(messages), **more}
 
 
 def sharegpt(*turns, **more):

@@ -8,6 +8,7 @@ import pytest
 from tests.support.corpora import (
     backend,
     call,
+    chat,
     documents,
     jsonl,
     load,
@@ -27,10 +28,6 @@ EACH = "{% for m in messages %}{{ '<|im_start|>' + m.role + '\n' }}"
 CLOSE = (
     "{{ '<|im_end|>\n' }}{% endfor %}{% if add_generation_prompt %}{{ '<|im_start|>assistant\n' }}{% endif %}"
 )
-
-
-def chat(*messages, **more):
-    return {"messages": list(messages), **more}
 
 
 def only_remark(corpus):

@@ -15,15 +15,14 @@ from tests.support.trainers import (
     small_job,
     stopping_after,
     trainer,
+    trial_errors,
     write_records,
 )
 from trainer_compiler.ops import run_reference
-from trainer_runtime.checking.kernels import TOLERANCE, run_trials
+from trainer_runtime.checking.kernels import TOLERANCE
 from trainer_runtime.devices.cpu.collectives import AmongPeers
 from trainer_runtime.devices.cpu.executor import CpuRank
-from trainer_runtime.package import Package
 from trainer_runtime.program import TRIAL_TOKENS
-from trainer_runtime.rehearsal.lone_rank import run_alone
 
 MODEL, SEQ_LEN = HYBRID | {"linear_num_key_heads": 2}, 16
 
@@ -99,18 +98,13 @@ def test_a_rehearsal_counts_one_ranks_tokens():
     assert result["loss"] == pytest.approx(np.log(VOCABULARY), abs=0.1)
 
 
-def errors_of(built):
-    package = Package(built.folder, run_reference)
-    return run_alone(package, lambda rank: run_trials(run_reference, rank), cuda_graphs=False)
-
-
 @pytest.mark.parametrize(
     "options",
     [{}, {"seq_len": TRIAL_TOKENS + 70}, {"seq_len": 2 * TRIAL_TOKENS + 70, "share_prefixes": 1.5}],
     ids=str,
 )
 def test_every_trial_of_check_holds_on_its_window(options):
-    errors = errors_of(built(**options))
+    errors = trial_errors(built(**options))
     assert {"deal_heads", "join_heads", "own_share", "place_share"} <= {it.operator for it, _ in errors}
     assert [it.label for it, error in errors if error > 1e-4] == []
 
@@ -122,7 +116,7 @@ def test_check_notices_a_wrong_arrangement_of_heads(monkeypatch):
         store(rank, work, [results[0][:, ::-1]] if work.operator.endswith("_heads") else results)
 
     monkeypatch.setattr(CpuRank, "_store", reversed_columns)
-    errors = [error for it, error in errors_of(built()) if it.operator.endswith("_heads")]
+    errors = [error for it, error in trial_errors(built()) if it.operator.endswith("_heads")]
     assert errors and min(errors) > TOLERANCE
 
 

@@ -18,14 +18,11 @@ from tests.support.trainers import (
     small_job,
     stopping_after,
     trainer,
+    trial_errors,
     write_records,
 )
-from trainer_compiler.ops import run_reference
-from trainer_runtime.checking.kernels import run_trials
 from trainer_runtime.data.command import data_command
-from trainer_runtime.package import Package
 from trainer_runtime.program import TRIAL_TOKENS
-from trainer_runtime.rehearsal.lone_rank import run_alone
 from trainer_runtime.training.work import model_flops, row_seconds
 
 SEQ_LEN, CHATS, LENGTH, PROMPT = 64, 60, 24, 16
@@ -123,7 +120,6 @@ def test_short_documents_and_few_targets_are_forecast_to_take_less_time():
 
 @pytest.mark.parametrize("seq_len", [SEQ_LEN, TRIAL_TOKENS + 70])
 def test_every_trial_of_check_holds_on_its_window(seq_len):
-    package = Package(trainer(HYBRID, "2xcpu", seq_len, share_prefixes=2.5).folder, run_reference)
-    errors = run_alone(package, lambda rank: run_trials(run_reference, rank), cuda_graphs=False)
+    errors = trial_errors(trainer(HYBRID, "2xcpu", seq_len, share_prefixes=2.5))
     assert {"expand_rows", "select_rows", "sum_copies"} <= {compute.operator for compute, _ in errors}
     assert max(error for _, error in errors) < 1e-4
