@@ -17,6 +17,7 @@ from trainer_compiler.ops.launch.implementation import (
     implements,
 )
 from trainer_compiler.ops.pointwise import sigmoid
+from trainer_compiler.ops.small_weights import SumsWeightGradients, no_sums
 
 # Up to this width a warp covers a group with one vector a lane.
 WIDEST_HEAD = 256
@@ -90,7 +91,7 @@ class RmsNorm(Norm, name="rms_norm"):
 
 
 @dataclass(frozen=True)
-class RmsNormGrad(Norm, name="rms_norm_grad"):
+class RmsNormGrad(SumsWeightGradients, Norm, name="rms_norm_grad"):
     """(dy, x, w[, addend]) -> (dx + addend, dw). The addend is the gradient of the residual stream."""
 
     operands = ("dy", "x", "w", "addend")
@@ -99,14 +100,14 @@ class RmsNormGrad(Norm, name="rms_norm_grad"):
         dy, x, w, *addend = inputs
         require(len(addend) <= 1, "takes at most one addend")
         self.check(x, w, dy, *addend)
-        return x, w.widened()
+        return self.kept(x, w.widened())
 
     def reference(self, inputs: Sequence[np.ndarray]) -> Sequence[np.ndarray]:
         dy, x, w, *addend = inputs
         dx, dw = self.differentiate(dy, x, w)
         if addend:
             dx += addend[0]
-        return dx, dw
+        return self.kept(dx, dw)
 
     def overwritable(self, inputs: Sequence[Type]) -> Sequence[tuple[int, int]]:
         return [(0, source) for source in (3, 0, 1) if source < len(inputs)]
@@ -137,23 +138,23 @@ class GatedRmsNorm(Norm, name="gated_rms_norm"):
 
 
 @dataclass(frozen=True)
-class GatedRmsNormGrad(Norm, name="gated_rms_norm_grad"):
+class GatedRmsNormGrad(SumsWeightGradients, Norm, name="gated_rms_norm_grad"):
     """(dy, x, w, z) -> (dx, dw, dz)."""
 
     def infer(self, inputs: Sequence[Type]) -> Sequence[Type]:
         dy, x, w, z = inputs
         self.check(x, w, dy, z)
-        return x, w.widened(), z
+        return self.kept(x, w.widened(), z)
 
     def reference(self, inputs: Sequence[np.ndarray]) -> Sequence[np.ndarray]:
         dy, x, w, z = inputs
         s = sigmoid(z)
         silu = z * s
         dz = dy * self.normalise(x, w) * (s + silu * (1 - s))
-        return *self.differentiate(dy * silu, x, w), dz
+        return self.kept(*self.differentiate(dy * silu, x, w), dz)
 
     def overwritable(self, inputs: Sequence[Type]) -> Sequence[tuple[int, int]]:
-        return [(0, 0), (0, 1), (2, 3)]
+        return [(0, 0), (0, 1), (1 if self.frozen else 2, 3)]
 
 
 class NormKernel(Implementation[Norm]):
@@ -173,19 +174,26 @@ class NormKernel(Implementation[Norm]):
         tuning = self.head_tuning if width <= WIDEST_HEAD else self.row_tuning
         return ColumnGroups(self.inputs[0], width, tuning, self.target)
 
+    @property
+    def frozen(self) -> bool:
+        return isinstance(self.operator, SumsWeightGradients) and self.operator.frozen
+
     def config(self) -> dict[str, int | float]:
-        return {"eps": float(self.operator.eps), "offset": float(self.operator.offset)}
+        config = {"eps": float(self.operator.eps), "offset": float(self.operator.offset)}
+        return config | {"frozen": self.frozen} if "partial_dw" in self.output_names else config
 
     def obstacle(self) -> str | None:
         return vector_obstacle(self.inputs[0], self.operator.width)
 
     def workspace(self) -> Sequence[Type]:
-        if "partial_dw" not in self.output_names:
+        if "partial_dw" not in self.output_names or self.frozen:
             return ()
         return (Type("f32", (self.groups.blocks, self.operator.width)),)
 
     def calls(self, inputs: Tensors, outputs: Tensors, workspace: Tensors) -> Sequence[Call]:
         tensors = dict(zip(self.input_names, inputs, strict=False))
+        if self.frozen:
+            outputs = (outputs[0], no_sums(inputs[0]), *outputs[1:])
         tensors.update(zip(self.output_names, outputs, strict=True))
         afterwards = []
         if workspace:

@@ -18,6 +18,7 @@ from trainer_compiler.ops.launch.implementation import (
     implements,
 )
 from trainer_compiler.ops.norm import WIDEST_HEAD, Norm, NormKernel
+from trainer_compiler.ops.small_weights import SumsWeightGradients
 
 HEADER = "portable/rope.cuh"
 
@@ -99,18 +100,18 @@ class NormRope(Norm, name="norm_rope"):
 
 
 @dataclass(frozen=True)
-class NormRopeGrad(Norm, name="norm_rope_grad"):
+class NormRopeGrad(SumsWeightGradients, Norm, name="norm_rope_grad"):
     """(dy, x, w, table) -> (dx, dw)."""
 
     def infer(self, inputs: Sequence[Type]) -> Sequence[Type]:
         dy, x, w, table = inputs
         self.check(x, w, dy)
         _check_table(x, table, self.width)
-        return x, w.widened()
+        return self.kept(x, w.widened())
 
     def reference(self, inputs: Sequence[np.ndarray]) -> Sequence[np.ndarray]:
         dy, x, w, table = inputs
-        return self.differentiate(_rotate(dy, table, self.width, inverse=True), x, w)
+        return self.kept(*self.differentiate(_rotate(dy, table, self.width, inverse=True), x, w))
 
     def overwritable(self, inputs: Sequence[Type]) -> Sequence[tuple[int, int]]:
         return [(0, 0), (0, 1)]

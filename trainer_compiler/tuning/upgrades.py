@@ -13,6 +13,9 @@ _CHANGED = ("PortableCrossEntropy",)
 # Patterns in a `timing_key` of then, each with its spelling of now.
 _RESPELT = {
     r"(ConvSilu|DeltaGates|DeltaRule)Backward": r"\1Grad",
+    r"( (ConvSilu|DeltaGates)Grad)\(\)": r"\1(frozen=False)",
+    r"( (RmsNorm|GatedRmsNorm|NormRope)Grad\([^)]*)\)": r"\1, frozen=False)",
+    r" DeltaRuleGrad\(": " DeltaRuleGrad(frozen=False, ",
     r"( DeltaRule(Grad)?\([^)]*)\)": r"\1, in_segments=False)",
     r"( Attention(Grad)?\([^)]*)\)": r"\1, longest_document=0)",
     r" SwigluGradMatmul\(\)": " SwigluGradMatmul(keep_hidden=True)",

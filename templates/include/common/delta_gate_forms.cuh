@@ -14,7 +14,8 @@ struct GateInputs;
 
 // Every lane of a warp calls `write`, for 32 consecutive tokens of one head, of which some may not exist.
 // `read` fetches what that needs, so that the caller can do other work while it waits for memory.
-template <class Element>
+// Frozen leaves out the gradients of a_log and dt_bias.
+template <class Element, bool Frozen>
 struct GateOutputs;
 
 template <>
@@ -24,8 +25,8 @@ struct GateInputs<float> {
   TC_DEVICE Gate read(int token, int head) const { return {beta.row(token)[head], g.row(token)[head]}; }
 };
 
-template <>
-struct GateOutputs<float> {
+template <bool Frozen>
+struct GateOutputs<float, Frozen> {
   Matrix<float> dbeta, dg;
 
   struct Needed {};
@@ -53,8 +54,8 @@ struct GateInputs<bf16> {
   }
 };
 
-template <>
-struct GateOutputs<bf16> {
+template <bool Frozen>
+struct GateOutputs<bf16, Frozen> {
   Matrix<bf16> db, da;
   GateInputs<bf16> inputs;
   Matrix<float> da_log_parts, ddt_bias_parts;  // a row for each 32 tokens
@@ -68,6 +69,7 @@ struct GateOutputs<bf16> {
       db.row(token)[head] = __float2bfloat16_rn(of.db);
       da.row(token)[head] = __float2bfloat16_rn(of.da);
     }
+    if (Frozen) return;
     const float da_log = warp_sum(exists ? of.da_log : 0.0f), ddt_bias = warp_sum(exists ? of.da : 0.0f);
     if (lane_index() == 0) {
       da_log_parts.row(token / kWarpSize)[head] = da_log;

@@ -245,8 +245,9 @@ TC_DEVICE void gradients(const Global& q, const Global& k, const Global& dout, c
   if (threadIdx.x < kChunk) {
     s.gate_gradients.starts[threadIdx.x] = document_start(documents, chunk, threadIdx.x, tokens);
   }
-  const GateOutputs<Element> gate_outputs = {dbeta, dg, rest...};
-  using Writer = GateWriter<Config, GateOutputs<Element>>;
+  using Outputs = GateOutputs<Element, Config::frozen>;
+  const Outputs gate_outputs = {dbeta, dg, rest...};
+  using Writer = GateWriter<Config, Outputs>;
 #pragma unroll 1
   for (int h = 0; h < Config::group; ++h) {
     const int place = Config::group > kBatch ? h % kBatch : h;

@@ -93,7 +93,7 @@ TC_DEVICE void forward(Matrix<const bf16> u, Matrix<const bf16> weight, Matrix<c
 }
 
 // A token's du is complete `taps - 1` tokens later, so the walk runs that far into the next strip.
-// partial_sums[strip, lag * channels + channel] is the strip's share of dweight.
+// partial_sums[strip, lag * channels + channel] is the strip's share of dweight, unless Config::frozen.
 template <class Config>
 TC_DEVICE void backward(Matrix<const bf16> u, Matrix<const bf16> weight, Matrix<const int32_t> documents,
                         Matrix<const bf16> dy, Matrix<bf16> du, Matrix<float> partial_sums, int tokens) {
@@ -117,7 +117,7 @@ TC_DEVICE void backward(Matrix<const bf16> u, Matrix<const bf16> weight, Matrix<
     window.for_each_tap(position, [&](int lag, int c) {
       const float tap = window.weights[lag][c];
       drows[lag][c] = lag == 0 ? dx[c] * tap : fmaf(dx[c], tap, drows[lag][c]);
-      if (is_ours) dweights[lag][c] = fmaf(dx[c], window.rows[lag][c], dweights[lag][c]);
+      if (is_ours && !Config::frozen) dweights[lag][c] = fmaf(dx[c], window.rows[lag][c], dweights[lag][c]);
     });
     if (finishes) store(du.row(token - delay), drows[delay]);
 #pragma unroll
@@ -149,6 +149,7 @@ TC_DEVICE void backward(Matrix<const bf16> u, Matrix<const bf16> weight, Matrix<
       take(token, rows[i], dy_rows[i], position, token < end, finishes);
     }
   }
+  if (Config::frozen) return;
 #pragma unroll
   for (int lag = 0; lag < taps; ++lag) {
     store(partial_sums.row(place.strip) + lag * Config::channels + place.channel, dweights[lag]);

@@ -45,7 +45,7 @@ TC_DEVICE void forward(Matrix<const bf16> ba, const bf16* a_log, const bf16* dt_
   }
 }
 
-// partial_sums[strip] is a strip of tokens' share of [da_log | ddt_bias].
+// partial_sums[strip] is a strip of tokens' share of [da_log | ddt_bias], unless Config::frozen.
 template <class Config>
 TC_DEVICE void backward(Matrix<const bf16> ba, const bf16* a_log, const bf16* dt_bias,
                         Matrix<const float> dbeta, Matrix<const float> dg, Matrix<bf16> dba,
@@ -68,6 +68,7 @@ TC_DEVICE void backward(Matrix<const bf16> ba, const bf16* a_log, const bf16* dt
     da_log += of.da_log;
     ddt_bias += of.da;
   }
+  if (Config::frozen) return;
   partial_sums.row(strip.index)[head] = da_log;
   partial_sums.row(strip.index)[Config::heads + head] = ddt_bias;
 }

@@ -82,7 +82,7 @@ TC_DEVICE void rms_norm_grad_with_scales(Matrix<bf16> dy, Matrix<bf16> x, const 
     result.store(group, norm.backward(group, dy, x) + addend);
   });
   result.finish();
-  store_block_sum(partial_dw, norm.dw);
+  norm.store_dw(partial_dw);
 }
 
 }  // namespace tc

@@ -21,7 +21,8 @@ struct Norm {
   TC_DEVICE Share<Config> forward(const Share<Config>& x) const { return x * scale(x) * gain(); }
 };
 
-// The norm's gradient. A block adds up dw over its groups, and `sum_columns` then adds up the blocks.
+// The norm's gradient. Unless Config::frozen, a block adds up dw over its groups, and `sum_columns` then adds up
+// the blocks.
 template <class Config>
 struct NormGradient : Norm<Config> {
   using Norm<Config>::Norm;
@@ -32,10 +33,14 @@ struct NormGradient : Norm<Config> {
                                    const Share<Config>& x) {
     const float computed = this->scale(x), scale = group.exists ? computed : 0.0f;
     unit = x * scale;
-    dw = dw + dy * unit;
+    if constexpr (!Config::frozen) dw = dw + dy * unit;
     // No change to x alters the length of `unit`, so the part of its gradient that lies along it drops out.
     const Share<Config> dunit = dy * this->gain();
     return (dunit + unit * -dunit.mean_product(unit)) * scale;
+  }
+
+  TC_DEVICE void store_dw(Matrix<float> partial_dw) const {
+    if constexpr (!Config::frozen) store_block_sum(partial_dw, dw);
   }
 };
 
@@ -55,7 +60,7 @@ TC_DEVICE void rms_norm_grad(Matrix<bf16> dy, Matrix<bf16> x, const bf16* w, Mat
     const auto& [dy, x] = shares;
     group.store(dx, norm.backward(group, dy, x));
   });
-  store_block_sum(partial_dw, norm.dw);
+  norm.store_dw(partial_dw);
 }
 
 template <class Config>
@@ -66,7 +71,7 @@ TC_DEVICE void rms_norm_grad(Matrix<bf16> dy, Matrix<bf16> x, const bf16* w, Mat
     const auto& [dy, x, addend] = shares;
     group.store(dx, norm.backward(group, dy, x) + addend);
   });
-  store_block_sum(partial_dw, norm.dw);
+  norm.store_dw(partial_dw);
 }
 
 template <class Config>
@@ -89,7 +94,7 @@ TC_DEVICE void gated_rms_norm_grad(Matrix<bf16> dy, Matrix<bf16> x, const bf16* 
     group.store(dx, norm.backward(group, dy * z.map(silu), x));
     group.store(dz, dy_for_z * norm.unit * norm.gain());
   });
-  store_block_sum(partial_dw, norm.dw);
+  norm.store_dw(partial_dw);
 }
 
 }  // namespace tc

@@ -73,7 +73,7 @@ TC_DEVICE void norm_rope_grad(Matrix<bf16> dy, Matrix<bf16> x, const bf16* w, Ma
     const auto& [dy, x] = shares;
     group.store(dx, norm.backward(group, Rotation<Config>(table, group).apply(dy, /*inverse=*/true), x));
   });
-  store_block_sum(partial_dw, norm.dw);
+  norm.store_dw(partial_dw);
 }
 
 }  // namespace tc

@@ -115,6 +115,15 @@ def test_adapters_join_the_products_and_their_epilogues_on_hopper():
     assert {group.weights.dtype for group in program.frozen} == {"bf16"}
 
 
+@pytest.mark.parametrize("flags", [{}, {"precision": "fp8"}, {"fusion": False}], ids=str)
+def test_no_kernel_sums_the_gradient_of_a_frozen_weight(flags):
+    step = computes(compile_program("qwen3.8-27b", "1xH200", layers=4, seq_len=1024, lora_r=32, **flags))
+    summing = [compute for compute in step if "frozen" in compute.attributes]
+    plain_gates = [c for c in summing if c.operator == "delta_rule_backward" and len(c.inputs) == 7]
+    assert len({compute.operator for compute in summing}) >= 4
+    assert all(compute.attributes["frozen"] for compute in summing if compute not in plain_gates)
+
+
 @pytest.mark.parametrize(
     ("targets", "words"), [("q_proj,up_prj", "Did you mean 'up_proj'"), ("lm_head", "no projection")]
 )

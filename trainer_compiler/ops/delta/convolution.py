@@ -18,6 +18,7 @@ from trainer_compiler.ops.launch.implementation import (
     implements,
 )
 from trainer_compiler.ops.pointwise import FUNCTIONS
+from trainer_compiler.ops.small_weights import SumsWeightGradients, no_sums
 from trainer_runtime.tensor import Tensor
 
 
@@ -61,13 +62,13 @@ class ConvSilu(Operator, name="conv_silu"):
 
 
 @dataclass(frozen=True)
-class ConvSiluGrad(Operator, name="conv_silu_backward"):
+class ConvSiluGrad(SumsWeightGradients, name="conv_silu_backward"):
     """(u, weight, documents, dy) -> (du, dweight)."""
 
     def infer(self, inputs: Sequence[Type]) -> Sequence[Type]:
         u, weight, documents, dy = inputs
         require((dy,) == ConvSilu().infer((u, weight, documents)), "dy must have the output's type")
-        return u, weight.widened()
+        return self.kept(u, weight.widened())
 
     def reference(self, inputs: Sequence[np.ndarray]) -> Sequence[np.ndarray]:
         u, weight, documents, dy = inputs
@@ -81,7 +82,7 @@ class ConvSiluGrad(Operator, name="conv_silu_backward"):
             later[remaining <= lag] = 0
             du += later * tap
         dweight = np.stack([(dx * window).sum(axis=0, dtype=np.float64) for window in windows], axis=1)
-        return du, dweight.astype(u.dtype)
+        return self.kept(du, dweight.astype(u.dtype))
 
 
 class _PortableConvolution(Implementation[Op]):
@@ -103,16 +104,19 @@ class _PortableConvolution(Implementation[Op]):
     def strips(self) -> int:
         return ceil_div(self.inputs[0].shape[0], self.strip)
 
-    def walk(self, function: str, **arguments: Tensor) -> Call:
-        tokens, (channels, taps) = self.inputs[0].shape[0], self.inputs[1].shape
-        config = {
+    def config(self) -> dict[str, int]:
+        channels, taps = self.inputs[1].shape
+        return {
             "channels": channels,
             "taps": taps,
             "width": self.width,
             "strip": self.strip,
             "batch": self.batch,
         }
-        kernel = Kernel(self.header, function, config, self.threads, min_blocks=self.min_blocks)
+
+    def walk(self, function: str, **arguments: Tensor) -> Call:
+        tokens, channels = self.inputs[0].shape
+        kernel = Kernel(self.header, function, self.config(), self.threads, min_blocks=self.min_blocks)
         blocks = self.strips * ceil_div(channels, self.threads * self.width)
         return kernel.launch(blocks, **arguments, tokens=tokens)
 
@@ -131,23 +135,22 @@ class PortableConvSiluGrad(_PortableConvolution[ConvSiluGrad]):
     # With the three tokens that four taps add, a strip is a whole number of batches.
     width, batch, strip, min_blocks = 4, 8, 253, 4
 
+    def config(self) -> dict[str, int]:
+        return super().config() | {"frozen": self.operator.frozen}
+
     def workspace(self) -> Sequence[Type]:
-        return (Type("f32", (self.strips, self.inputs[1].size)),)
+        return () if self.operator.frozen else (Type("f32", (self.strips, self.inputs[1].size)),)
 
     def calls(self, inputs: Tensors, outputs: Tensors, workspace: Tensors) -> Sequence[Call]:
-        (u, weight, documents, dy), (du, dweight), (partial_sums,) = inputs, outputs, workspace
-        operands = {
-            "u": u,
-            "weight": weight,
-            "documents": documents,
-            "dy": dy,
-            "du": du,
-            "partial_sums": partial_sums,
-        }
+        u, weight, documents, dy = inputs
+        operands = {"u": u, "weight": weight, "documents": documents, "dy": dy, "du": outputs[0]}
+        if self.operator.frozen:
+            return [self.walk("convolution::backward", **operands, partial_sums=no_sums(u))]
+        (_, dweight), (partial_sums,) = outputs, workspace
         config = {"channels": weight.shape[0], "taps": weight.shape[1]}
         total = Kernel(self.header, "convolution::sum_strips", config, self.threads)
         blocks = ceil_div(weight.size, self.threads)
         return [
-            self.walk("convolution::backward", **operands),
+            self.walk("convolution::backward", **operands, partial_sums=partial_sums),
             total.launch(blocks, partial_sums=partial_sums, dweight=dweight, strips=self.strips),
         ]

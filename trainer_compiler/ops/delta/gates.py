@@ -17,6 +17,7 @@ from trainer_compiler.ops.launch.implementation import (
     ceil_div,
     implements,
 )
+from trainer_compiler.ops.small_weights import SumsWeightGradients, no_sums
 from trainer_runtime.tensor import Tensor
 
 HEADER = "portable/delta_gates.cuh"
@@ -56,13 +57,15 @@ class DeltaGates(Operator, name="delta_gates"):
 
 
 @dataclass(frozen=True)
-class DeltaGatesGrad(Operator, name="delta_gates_backward"):
+class DeltaGatesGrad(SumsWeightGradients, name="delta_gates_backward"):
     """(ba, a_log, dt_bias, dbeta, dg) -> (dba, da_log, ddt_bias)."""
+
+    weight_gradients = (1, 2)
 
     def infer(self, inputs: Sequence[Type]) -> Sequence[Type]:
         ba, a_log, dt_bias, dbeta, dg = inputs
         require((dbeta, dg) == DeltaGates().infer(inputs[:3]), "the gradients must have the gates' types")
-        return ba, a_log.widened(), dt_bias.widened()
+        return self.kept(ba, a_log.widened(), dt_bias.widened())
 
     def reference(self, inputs: Sequence[np.ndarray]) -> Sequence[np.ndarray]:
         ba, a_log, dt_bias, dbeta, dg = inputs
@@ -71,7 +74,7 @@ class DeltaGatesGrad(Operator, name="delta_gates_backward"):
         db, da = dbeta * _sigmoid(b) * _sigmoid(-b), dsoftplus * _sigmoid(a + dt_bias)
         da_log = (dsoftplus * _softplus(a + dt_bias)).sum(axis=0, dtype=np.float64)
         ddt_bias = da.sum(axis=0, dtype=np.float64)
-        return np.hstack([db, da]), da_log.astype(ba.dtype), ddt_bias.astype(ba.dtype)
+        return self.kept(np.hstack([db, da]), da_log.astype(ba.dtype), ddt_bias.astype(ba.dtype))
 
 
 def sum_strips(partial_sums: Tensor, da_log: Tensor, ddt_bias: Tensor) -> Call:
@@ -89,9 +92,11 @@ class _PortableGates(Implementation[Op]):
     def obstacle(self) -> str | None:
         return None if self.inputs[0].dtype == "bf16" else "the gates take bf16"
 
+    def config(self) -> dict[str, int]:
+        return {"heads": self.inputs[1].size, "strip": self.strip}
+
     def kernel(self, function: str) -> Kernel:
-        config = {"heads": self.inputs[1].size, "strip": self.strip}
-        return Kernel(HEADER, f"delta_gates::{function}", config, THREADS)
+        return Kernel(HEADER, f"delta_gates::{function}", self.config(), THREADS)
 
     @property
     def strips(self) -> int:
@@ -115,12 +120,18 @@ class PortableDeltaGates(_PortableGates[DeltaGates]):
 class PortableDeltaGatesGrad(_PortableGates[DeltaGatesGrad]):
     strip = 16
 
+    def config(self) -> dict[str, int]:
+        return super().config() | {"frozen": self.operator.frozen}
+
     def workspace(self) -> Sequence[Type]:
-        return (Type("f32", (self.strips, self.inputs[0].shape[1])),)
+        return () if self.operator.frozen else (Type("f32", (self.strips, self.inputs[0].shape[1])),)
 
     def calls(self, inputs: Tensors, outputs: Tensors, workspace: Tensors) -> Sequence[Call]:
-        (ba, a_log, dt_bias, dbeta, dg), (dba, da_log, ddt_bias), (partial_sums,) = inputs, outputs, workspace
-        operands = {"ba": ba, "a_log": a_log, "dt_bias": dt_bias, "dbeta": dbeta, "dg": dg, "dba": dba}
+        ba, a_log, dt_bias, dbeta, dg = inputs
+        operands = {"ba": ba, "a_log": a_log, "dt_bias": dt_bias, "dbeta": dbeta, "dg": dg, "dba": outputs[0]}
+        if self.operator.frozen:
+            return [self.walk("backward", **operands, partial_sums=no_sums(ba))]
+        (_, da_log, ddt_bias), (partial_sums,) = outputs, workspace
         return [
             self.walk("backward", **operands, partial_sums=partial_sums),
             sum_strips(partial_sums, da_log, ddt_bias),

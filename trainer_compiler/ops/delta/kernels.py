@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 from collections.abc import Mapping, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from typing import ClassVar, TypeVar
 
 from trainer_compiler.ir import Type
@@ -19,6 +19,7 @@ from trainer_compiler.ops.launch.implementation import (
     ceil_div,
     implements,
 )
+from trainer_compiler.ops.small_weights import no_sums
 from trainer_runtime.program import TensorMap
 from trainer_runtime.tensor import Tensor
 
@@ -278,11 +279,15 @@ class _Forward(_DeltaKernels[DeltaRule]):
 class _Grad(_DeltaKernels[DeltaRuleGrad]):
     directions = 2
 
+    @property
+    def sums_weight_gradients(self) -> bool:
+        return self.takes_logits and not self.operator.frozen
+
     def workspace_for(self, records: int) -> dict[str, Type]:
         rows = records * self.operator.value_dim
         states = Type("bf16", (rows, self.operator.key_dim))
         own = {"errors": Type("bf16", (rows, SLICE)), "states": states, "dstates": states}
-        if self.takes_logits:
+        if self.sums_weight_gradients:
             own["partial_sums"] = Type("f32", (STRIPS * self.chunks, 2 * records // self.chunks))
         return super().workspace_for(records) | own
 
@@ -291,13 +296,15 @@ class _Grad(_DeltaKernels[DeltaRuleGrad]):
     ) -> dict[str, Tensor]:
         if not self.takes_logits:
             return {"dbeta": outputs[3], "dg": outputs[4]}
-        partial_sums, heads = workspace["partial_sums"], inputs[3].shape[1]
+        heads, parts = inputs[3].shape[1], [no_sums(inputs[0])] * 2
+        if self.sums_weight_gradients:
+            parts = [workspace["partial_sums"].columns(first, first + heads) for first in (0, heads)]
         return {
             "db": outputs[3],
             "da": outputs[4],
             **self.gate_arguments(inputs),
-            "da_log_parts": partial_sums.columns(0, heads),
-            "ddt_bias_parts": partial_sums.columns(heads, 2 * heads),
+            "da_log_parts": parts[0],
+            "ddt_bias_parts": parts[1],
         }
 
     def run_pass(self, inputs: Tensors, outputs: Tensors, workspace: _Scratch) -> list[Call]:
@@ -320,7 +327,8 @@ class _Grad(_DeltaKernels[DeltaRuleGrad]):
             dv=dv,
             dstates=dstates,
         )
-        gradients = self.pipelined("gradients", 2 * WARPGROUP_SIZE, self.gradients_memory).launch(
+        kernel = self.pipelined("gradients", 2 * WARPGROUP_SIZE, self.gradients_memory)
+        gradients = replace(kernel, config={**kernel.config, "frozen": self.operator.frozen}).launch(
             self.chunks * self.key_heads,
             q=q,
             k=k,
@@ -336,7 +344,7 @@ class _Grad(_DeltaKernels[DeltaRuleGrad]):
             tokens=self.tokens,
             **self.gate_gradient_arguments(inputs, outputs, workspace),
         )
-        sums = [sum_strips(workspace["partial_sums"], *outputs[5:])] if self.takes_logits else []
+        sums = [sum_strips(workspace["partial_sums"], *outputs[5:])] if self.sums_weight_gradients else []
         return [self.prepare(inputs, workspace, LOWEST_BETA), *scans, gradients, *sums]
 
 

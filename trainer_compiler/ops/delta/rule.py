@@ -10,6 +10,7 @@ import numpy as np
 from trainer_compiler.ir import Builder, Gradients, Node, Operator, Type, require, wide
 from trainer_compiler.ops.delta.chunked_reference import CHUNK, ChunkedDeltaRule
 from trainer_compiler.ops.delta.gates import DeltaGates, DeltaGatesGrad
+from trainer_compiler.ops.small_weights import SumsWeightGradients
 
 # What the kernels' scratch buffers may take, if one key head's fit in it. Results do not depend on it.
 WORKSPACE_BYTES = 1_500_000_000
@@ -67,13 +68,14 @@ class DeltaRule(Operator, name="delta_rule"):
 
 
 @dataclass(frozen=True)
-class DeltaRuleGrad(Operator, name="delta_rule_backward"):
+class DeltaRuleGrad(SumsWeightGradients, name="delta_rule_backward"):
     """(q, k, v, beta, g, documents, dout) -> (dq, dk, dv, dbeta, dg).
 
     With logits for gates, a_log and dt_bias follow the inputs, and their gradients follow the outputs.
     """
 
     operands = ("q", "k", "v", "beta", "g", "documents", "dout", "a_log", "dt_bias")
+    weight_gradients = (5, 6)
 
     key_dim: int
     value_dim: int
@@ -87,7 +89,7 @@ class DeltaRuleGrad(Operator, name="delta_rule_backward"):
     def infer(self, inputs: Sequence[Type]) -> Sequence[Type]:
         (out,) = self.forward.infer([*inputs[:6], *inputs[7:]])
         require(tuple(inputs[6:7]) == (out,), "dout must have the output's type")
-        return *inputs[:5], *(weight.widened() for weight in inputs[7:])
+        return self.kept(*inputs[:5], *(weight.widened() for weight in inputs[7:]))
 
     def reference(self, inputs: Sequence[np.ndarray]) -> Sequence[np.ndarray]:
         q, k, v, b, a, documents, dout, *per_head = inputs
@@ -96,7 +98,7 @@ class DeltaRuleGrad(Operator, name="delta_rule_backward"):
         logits = np.hstack([b, a]), *per_head
         dq, dk, dv, *dgates = self.reference([q, k, v, *DeltaGates().reference(logits), documents, dout])
         dba, *dper_head = DeltaGatesGrad().reference([*logits, *dgates])
-        return dq, dk, dv, *np.hsplit(dba, 2), *dper_head
+        return self.kept(dq, dk, dv, *np.hsplit(dba, 2), *dper_head)
 
     def flops(self, inputs: Sequence[Type]) -> int:
         return 2 * self.forward.flops(inputs[:6])

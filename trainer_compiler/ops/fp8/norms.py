@@ -82,7 +82,7 @@ class _WithScales(NormKernel):
 
     def calls(self, inputs: Tensors, outputs: Tensors, workspace: Tensors) -> Sequence[Call]:
         found = self.finder.found(outputs)
-        launch, *afterwards = super().calls(inputs, outputs[: len(self.output_names)], workspace)
+        launch, *afterwards = super().calls(inputs, outputs[: len(outputs) - len(found)], workspace)
         assert isinstance(launch, KernelCall)
         *tensors, tokens = launch.arguments.items()
         scales = scale_arguments({along: vector for (_, along), vector in found.items()}, inputs[0])
