@@ -1,12 +1,12 @@
 """Times each stage of a real run on a full-size folder of random weights, through a kill and a resume.
 
 MODEL is a folder with a config.json and a tokenizer. Unless it has weights, they are written there first:
-those that PACKAGE reads, or with --tensors the whole published list, which maps each name to its "shape",
-"dtype" and "shard". FLAGS go to `train`, and must include --data. Prints a table, then one line of JSON.
+the text model's, or with --tensors the whole published list, which maps each name to its "shape", "dtype"
+and "shard". FLAGS go to `trainer-compiler train`, and must include --data. Prints a table, then one line of
+JSON.
 
 \b
-    trainer-compiler build qwen3.8-27b --gpus 1xH200 --seq-len 8192 --lora-r 32 -o trainer
-    python -m benchmarks.whole_job trainer MODEL --output-dir out --data chats.jsonl
+    python -m benchmarks.whole_job MODEL --output-dir out --data chats.jsonl --lora-r 32 --seq-len 8192
 """
 
 import json
@@ -23,8 +23,10 @@ import click
 import numpy as np
 
 from benchmarks.processes import as_flags, print_table
+from trainer_compiler.models import define
+from trainer_compiler.spec import load_model
 from trainer_runtime.errors import UserError
-from trainer_runtime.package import program_file
+from trainer_runtime.program import CheckpointTensor, Model
 from trainer_runtime.system.commands import run_command
 from trainer_runtime.training.logs.metrics import read_records
 from trainer_runtime.training.output_folder import OutputFolder
@@ -37,7 +39,7 @@ FILES_AT_ONCE = 4
 POLL_SECONDS = 0.05
 STAGES = (
     "Writing the random weights",
-    "Reading data, checking kernels, loading, and the first update",
+    "Building if need be, reading data, loading, and the first update",
     "The other updates of the first half",
     "Saving a checkpoint while updates go on, and the kill",
     "Resuming, up to the first new update",
@@ -46,9 +48,18 @@ STAGES = (
 )
 
 
-def write_weights(package: Path, folder: Path, listing: Path | None) -> None:
-    model = program_file.load(package).model
-    weights, files = RandomWeights(model, seed=0), defaultdict[str, list[TensorHeader]](list)
+def random_weights(folder: Path) -> RandomWeights:
+    spec = load_model(str(folder))
+    stored = {rows.source: None for it in define(spec, spec.seq_len, "bf16").parameters for rows in it.rows}
+    tensors = tuple(CheckpointTensor(it.name, it.shape, "", (), it.initialiser) for it in stored)
+    model = Model(
+        spec.name, spec.vocab_size, tensors, prefixes={}, ties={}, untrained=(), config={}, must_match={}
+    )
+    return RandomWeights(model, seed=0)
+
+
+def write_weights(folder: Path, listing: Path | None) -> None:
+    weights, files = random_weights(folder), defaultdict[str, list[TensorHeader]](list)
     if listing:
         for name, tensor in json.loads(listing.read_text()).items():
             files[tensor["shard"]].append(tensor_header(name, tensor["dtype"], tuple(tensor["shape"])))
@@ -101,7 +112,6 @@ def watch(command: list[str], output: OutputFolder, kill_at: int | None = None) 
 
 
 @click.command(help=__doc__, context_settings={"ignore_unknown_options": True})
-@click.argument("package", type=click.Path(exists=True, file_okay=False, path_type=Path))
 @click.argument("model", type=click.Path(exists=True, file_okay=False, path_type=Path))
 @click.option("--tensors", type=click.Path(exists=True, dir_okay=False, path_type=Path))
 @click.option("--output-dir", type=click.Path(path_type=Path), required=True)
@@ -110,16 +120,25 @@ def watch(command: list[str], output: OutputFolder, kill_at: int | None = None) 
 )
 @click.argument("flags", nargs=-1, type=click.UNPROCESSED)
 def whole_job(
-    package: Path, model: Path, tensors: Path | None, output_dir: Path, max_steps: int, flags: tuple[str, ...]
+    model: Path, tensors: Path | None, output_dir: Path, max_steps: int, flags: tuple[str, ...]
 ) -> None:
     if output_dir.exists():
         raise UserError(f"{output_dir} exists, and the run must start afresh. Name another --output-dir.")
     started, output, halfway = time.perf_counter(), OutputFolder(output_dir), max_steps // 2
     if not any(model.glob("*.safetensors")):
-        write_weights(package, model, tensors)
+        write_weights(model, tensors)
     seconds = [time.perf_counter() - started]
-    job = as_flags(model=model, output_dir=output_dir, max_steps=max_steps, save_steps=halfway)
-    command = [sys.executable, str(package), "train", *job, "--save-total-limit=1", *flags]
+    job = as_flags(output_dir=output_dir, max_steps=max_steps, save_steps=halfway)
+    command = [
+        sys.executable,
+        "-m",
+        "trainer_compiler",
+        "train",
+        str(model),
+        *job,
+        "--save-total-limit=1",
+        *flags,
+    ]
     seconds += watch(command, output, halfway) + watch([*command, "--resume"], output)
     stages = dict(zip(STAGES, seconds, strict=True))
     print_table(["Stage", "Time"], ([stage, f"{taken:.1f} s"] for stage, taken in stages.items()))
