@@ -60,7 +60,7 @@ def test_a_value_that_is_not_finite_makes_its_scales_nan(backend, value):
     x = uneven(48, 32)
     x[17, 9] = value
     of_rows, of_columns = run_operator(Scales(WAYS[0]), [x], backend)
-    assert (np.flatnonzero(np.isnan(of_rows)), np.flatnonzero(np.isnan(of_columns))) == ([17], [9])
+    assert [np.flatnonzero(np.isnan(scales)).tolist() for scales in (of_rows, of_columns)] == [[17], [9]]
 
 
 @on_both_backends
