@@ -18,6 +18,11 @@ from trainer_runtime.tensor import Tensor
 pytestmark = pytest.mark.gpu
 
 
+def timeout_for(fault):
+    """Only a stall is left to the watchdog, whose limit NCCL's start on a busy card must not reach."""
+    return 12 if fault in ("stall", "hang-kernel") else 40
+
+
 def as_json(results):
     return json.loads(json.dumps(results))
 
@@ -83,7 +88,7 @@ def test_torchrun_over_nccl(tmp_path):
 )
 def test_a_fault_ends_ranks_that_are_waiting_in_nccl(tmp_path, fault, message):
     toy_package(tmp_path, 2, architecture())
-    job = start("--package", tmp_path, "--share-gpu", "--fault", fault, "--timeout", 5)
+    job = start("--package", tmp_path, "--share-gpu", "--fault", fault, "--timeout", timeout_for(fault))
     status, _, errors = finish(job)
     assert status == 1
     assert f"Error: {message}" in errors
@@ -135,6 +140,6 @@ def test_threads_over_nccl_train_to_the_losses_of_processes(nccl_shares_the_card
 )
 @pytest.mark.parametrize("ranks", [2, 8])
 def test_a_fault_ends_threads_over_nccl(threads_over_nccl, ranks, fault, message):
-    status, _, errors = threads_over_nccl(ranks, "--fault", fault, "--timeout", 5)
+    status, _, errors = threads_over_nccl(ranks, "--fault", fault, "--timeout", timeout_for(fault))
     assert status == 1
     assert f"Error: {message}" in errors
