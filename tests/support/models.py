@@ -31,6 +31,11 @@ CONFIGS = {
         "linear_value_head_dim": 14,
     },
 }
+# The fewest layers of which `--precision fp8` leaves the first and the last in bf16.
+SEVEN_LAYERS = {
+    "num_hidden_layers": 7,
+    "layer_types": ["linear_attention"] * 3 + ["full_attention"] + ["linear_attention"] * 3,
+}
 
 
 def random_model(architecture, seed=0, device="cpu", **changes):

@@ -37,10 +37,9 @@ class Lowered:
 def lower(
     model: Definition, job: JobSpec, tile_tokens: Mapping[str, int], workspace_bytes: int, price: Price
 ) -> Lowered:
-    weights = dict.fromkeys(parameter.value for parameter in model.parameters)
-    trained = [parameter.value for parameter in model.parameters if parameter.policy.trained]
+    weights = {parameter.value: parameter.policy for parameter in model.parameters}
+    trained = [weight for weight, policy in weights.items() if policy.trained]
     groups = lay_out_groups(model.parameters, job.ranks)
-    in_fp8 = [parameter.value for parameter in model.parameters if parameter.policy.fp8]
     early, late, last = (BEFORE_AUTODIFF, AFTER_AUTODIFF, AFTER_FP8) if job.fusion else ((), (), ())
 
     after = _arrange_tokens(model, job)
@@ -51,7 +50,7 @@ def lower(
     fusions += late_fusions
     training, copies = after["fuse"], dict[Value, Fp8Weight]()
     if job.uses_fp8:
-        training, copies = to_fp8(training, in_fp8, forward=job.precision == "fp8")
+        training, copies = to_fp8(training, weights)
         training, last_fusions = fuse(training, last, price)
         after["fp8"] = training
         fusions += last_fusions
@@ -60,7 +59,7 @@ def lower(
 
     evaluation, copies = fuse(after["fuse_forward"], late, price)[0], {}
     if job.has_fp8_base:
-        evaluation, copies = to_fp8(evaluation, in_fp8, forward=True)
+        evaluation, copies = to_fp8(evaluation, weights)
         evaluation, _ = fuse(evaluation, last, price)
     evaluation = shard(drop_unread_outputs(evaluation), groups, job.ranks, copies)
     return Lowered(after, evaluation, groups, fusions)

@@ -15,7 +15,7 @@ from trainer_compiler.spec import JobSpec
 def define_trainable(job: JobSpec) -> Definition:
     """Frozen weights are stored as kernels read them, and whole. The planner may yet shard them."""
     model = define(job.model, job.rank_len, job.dtype)
-    model = choose_fp8_weights(model) if job.uses_fp8 else model
+    model = choose_fp8_weights(model, job) if job.uses_fp8 else model
 
     def frozen(policy: Policy) -> Policy:
         dtype = "e4m3" if policy.fp8 and job.has_fp8_base else job.dtype

@@ -6,10 +6,15 @@ import numpy as np
 import pytest
 
 from harness.compare import assert_close
-from tests.support.emulated_programs import KERNEL_SIZES, check_program_on_emulator, compile_for_emulator
-from tests.support.models import random_model
-from tests.support.updates import random_row
-from trainer_runtime.hosting import RankFault
+from tests.support.emulated_programs import (
+    KERNEL_SIZES,
+    check_program_on_emulator,
+    compile_for_emulator,
+    emulating,
+)
+from tests.support.models import SEVEN_LAYERS, random_model
+from tests.support.updates import random_row, run_updates
+from trainer_runtime.hosting import Hosting, RankFault
 from trainer_runtime.program import Compute, Launch
 from trainer_runtime.tensor import Tensor
 
@@ -107,3 +112,17 @@ def test_other_families_and_cards_agree(tmp_path, architecture, gpus, flags):
     random_model(architecture, **sizes).save_pretrained(tmp_path)
     flags = flags | {"seq_len": SEQ_LEN, "gradient_accumulation_steps": 2}
     check_program_on_emulator(compile_for_emulator(tmp_path, gpus, **flags), tmp_path, [rows(0)])
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("gpus", ["2xH100", "B200"])
+def test_every_instruction_of_a_step_in_fp8_agrees_with_its_reference(tmp_path, gpus):
+    """Whole gradients cannot be compared: a last bit tips E4M3's rounding, and the two runs then part."""
+    random_model("qwen3_5", **KERNEL_SIZES["qwen3_5"] | SEVEN_LAYERS).save_pretrained(tmp_path)
+    flags = {"seq_len": SEQ_LEN, "gradient_accumulation_steps": 2, "precision": "fp8"}
+    compiled = compile_for_emulator(tmp_path, gpus, tight=True, **flags)
+    with emulating(compiled):
+        emulated = run_updates(compiled.program, tmp_path, [rows(0)], hosting=Hosting(debug_seed=0))
+    ((loss, _, applied),) = emulated.outcomes
+    assert applied
+    assert_close(loss, run_updates(compiled.program, tmp_path, [rows(0)]).outcomes[0][0], 0.01, "the loss")

@@ -10,17 +10,20 @@ import numpy as np
 import pytest
 
 from tests.compiler.models import test_paired_run as paired
-from tests.support.models import build_package, run_python
+from tests.support.models import build_package, compile_program, run_python
 from tests.support.shared import shared_file
 from tests.support.trainers import command_line
+from tests.support.training import make_row
+from tests.support.updates import run_updates
 from trainer_runtime.data import load_corpus
 from trainer_runtime.weights.hub import model_folder
 
-pytestmark = [pytest.mark.gpu, pytest.mark.slow]
+pytestmark = pytest.mark.slow
 
 SMOLLM2, SEQ_LEN = "HuggingFaceTB/SmolLM2-135M", 2048
 LIMITS = {"fp8": 0.002, "fp8-backward": 0.0005}
 SEEDS = (1, 2, 3)
+LOSS_FOR_NOISE = 0.0286  # docs/fp8.md says how it was found
 
 
 def check_held_out_losses(folder, source, rows, held_out, build, **flags):
@@ -51,25 +54,58 @@ def smollm2_rows(files, count):
     return np.array(tokens[: count * SEQ_LEN]).reshape(count, SEQ_LEN)
 
 
+def rows_of_python(folder):
+    """The novel would be learnt by heart. Python's own library is long enough for a single epoch."""
+    library = Path(sysconfig.get_path("stdlib"))
+    sources = (path for path in sorted(library.rglob("*.py")) if "site-packages" not in path.parts)
+    text = "".join(path.read_text("utf-8", "replace") for path in sources)[:9_000_000]
+    (folder / "library.txt").write_text(text, "utf-8")
+    return np.random.default_rng(0).permutation(smollm2_rows([folder / "library.txt"], 1032))
+
+
+@pytest.mark.gpu
 def test_smollm2_on_a_novel(tmp_path):
     rows = smollm2_rows([shared_file("data/pride_and_prejudice.txt")], 74)
     rate = {"learning_rate": 5e-5, "lr_scheduler_type": "constant", "warmup_steps": 0}
     check_held_out_losses(tmp_path, model_folder(SMOLLM2), rows[:64], rows[66:], {"seq_len": SEQ_LEN}, **rate)
 
 
+@pytest.mark.gpu
 def test_smollm2_after_a_thousand_updates(tmp_path):
-    """The novel would be learnt by heart. Python's own library is long enough for a single epoch."""
-    library = Path(sysconfig.get_path("stdlib"))
-    sources = (path for path in sorted(library.rglob("*.py")) if "site-packages" not in path.parts)
-    text = "".join(path.read_text("utf-8", "replace") for path in sources)[:9_000_000]
-    (tmp_path / "library.txt").write_text(text, "utf-8")
-    rows = np.random.default_rng(0).permutation(smollm2_rows([tmp_path / "library.txt"], 1032))
-    build = {"seq_len": SEQ_LEN}
+    rows, build = rows_of_python(tmp_path), {"seq_len": SEQ_LEN}
     check_held_out_losses(
         tmp_path, model_folder(SMOLLM2), rows[:1000], rows[1000:], build, learning_rate=5e-5
     )
 
 
+def test_the_noise_in_smollm2s_gradients_leaves_room_for_the_limits(tmp_path):
+    """Needs no GPU, so a new recipe can be judged here before it is given a thousand updates."""
+    source = model_folder(SMOLLM2)
+    rows = [make_row(SEQ_LEN, [(ids, ids)]) for ids in rows_of_python(tmp_path)[1000:1003]]
+
+    def gradients(precision):
+        program = compile_program(source, seq_len=SEQ_LEN, precision=precision)
+        for row, seed in zip(rows, SEEDS, strict=True):
+            found = run_updates(program, source, [[row]], read_weights=False, seed=seed).gradients
+            yield {name: gradient for name, gradient in found.items() if "_proj" in name}
+
+    exact = list(gradients("bf16"))
+    # As Adam weighs them, here by a second moment for each row times one for each column.
+    moments = {name: sum(np.square(each[name]) for each in exact) for name in exact[0]}
+    weights = {name: v.mean() / np.outer(v.mean(1), v.mean(0)) for name, v in moments.items()}
+
+    def power(tensors):
+        return sum(float(np.vdot(np.square(tensor), weights[name])) for name, tensor in tensors.items())
+
+    def noise(found, wanted):
+        return power({name: found[name] - wanted[name] for name in wanted}) / power(wanted)
+
+    noises = {precision: statistics.mean(map(noise, gradients(precision), exact)) for precision in LIMITS}
+    print(f"the gradients' noise, as a share of their power: {noises}")
+    assert 0 < noises["fp8-backward"] < noises["fp8"] < LIMITS["fp8"] / LOSS_FOR_NOISE
+
+
+@pytest.mark.gpu
 def test_the_small_hybrids_paired_run(tmp_path):
     held_out, tuning, pretraining = paired.excerpts()
     build = {"seq_len": paired.SEQ_LEN, "gradient_accumulation_steps": paired.ROWS}

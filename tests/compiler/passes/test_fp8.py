@@ -1,6 +1,7 @@
 """Whole Programs in fp8, on the CPU device, which rounds as a GPU does."""
 
 import random
+import re
 from dataclasses import replace
 
 import numpy as np
@@ -9,9 +10,10 @@ import pytest
 from harness.compare import relative_error
 from tests.compiler.plan.test_plans import SEQ_LEN, TILED, assert_same_bits, keep_all, program_for, train
 from tests.support import trainers
-from tests.support.models import CONFIGS, compile_program
+from tests.support.models import CONFIGS, SEVEN_LAYERS, compile_program
 from tests.support.updates import random_row, run_updates
 from trainer_compiler.ir.verifier import verify
+from trainer_compiler.passes.trainable import define_trainable
 from trainer_compiler.pipeline import compile_job
 from trainer_compiler.plan.planner import Planner
 from trainer_compiler.spec import load_model, make_job
@@ -57,29 +59,49 @@ def test_gradients_are_bf16s_with_e4m3s_rounding(name, fusion):
 
 @PRECISIONS
 def test_which_products_are_in_fp8_and_what_is_gathered(precision):
-    program = compile_program("qwen3.5-0.8b", "8xH200", layers=4, precision=precision, seq_len=4096)
+    program = compile_program("qwen3.5-0.8b", "8xH200", layers=7, precision=precision, seq_len=4096)
+    # The first layer, attention and the last layer.
+    sensitive = re.compile(r"layers\.(0/|3/mixer|6/)" if precision == "fp8" else "")
     for compute in products(program):
         stays_bf16 = "head/" in compute.label or any(32 in tensor.shape for tensor in compute.inputs)
         is_forward = not compute.label.startswith("backward")
-        expected = "bf16" if stays_bf16 or (is_forward and precision == "fp8-backward") else "e4m3"
+        expected = "bf16" if stays_bf16 or (is_forward and sensitive.search(compute.label)) else "e4m3"
         assert compute.inputs[0].dtype == expected, compute.label
     assert {compute.inputs[0].dtype for compute in products(program, "evaluate")} == {"bf16"}
     collectives = [item for item in program.entries["micro_step"] if isinstance(item, Collective)]
     assert {item.source.dtype for item in collectives if item.kind == "reduce_scatter"} == {"f32"}
-    large = {
-        c.source.dtype
-        for c in collectives
-        if "gather" in c.label and "layers" in c.label and c.source.size > 1e6
-    }
-    assert large == ({"e4m3"} if precision == "fp8" else {"bf16", "e4m3"})
+    large = [c for c in collectives if c.kind == "all_gather" and c.source.size > 1e6]
+    for layer in range(7):
+        dtypes = {c.source.dtype for c in large if f"layers.{layer}/" in c.label}
+        assert dtypes == ({"bf16", "e4m3"} if sensitive.search(f"layers.{layer}/mixer") else {"e4m3"})
+
+
+@pytest.mark.parametrize(
+    ("model", "flags", "whole_in_bf16"),
+    [
+        ("qwen3.8-27b", {}, [0, 1, 2, 3, 60, 61, 62, 63]),
+        ("qwen3.5-0.8b", {}, [0, 1, 2, 21, 22, 23]),
+        ("qwen3.5-0.8b", {"layers": 6}, []),
+        ("qwen3.8-27b", {"lora_r": 32}, []),
+    ],
+    ids=str,
+)
+def test_the_layers_at_either_end_run_forward_in_bf16_unless_the_base_is_fp8(model, flags, whole_in_bf16):
+    job = make_job(load_model(model), "8xH200", precision="fp8", **flags)
+    in_fp8 = {weight.group for weight in define_trainable(job).parameters if weight.policy.fp8_forward}
+    layers = range(len(job.model.layer_types))
+    assert [layer for layer in layers if f"layers.{layer}" not in in_fp8] == whole_in_bf16
 
 
 @pytest.mark.parametrize("gpus", ["8xH200", "8xB200"])
-def test_norms_and_gates_find_every_scale_of_the_forward_pass(gpus):
-    program = compile_program("qwen3.5-0.8b", gpus, layers=4, precision="fp8", seq_len=4096)
+@pytest.mark.parametrize("lora_r", [None, 32])
+def test_norms_and_gates_find_every_scale_of_the_forward_pass(gpus, lora_r):
+    program = compile_program("qwen3.5-0.8b", gpus, layers=4, precision="fp8", seq_len=4096, lora_r=lora_r)
     computes = [item for item in program.entries["micro_step"] if isinstance(item, Compute)]
     forward = {compute.operator for compute in computes if compute.label.startswith("forward")}
-    assert "gate_with_scales" in forward and "scales" not in forward
+    assert "gated_rms_norm_with_scales" in forward and "scales" not in forward
+    # Attention's output is rounded for the forward pass only over an fp8 base.
+    assert "gate_with_scales" in forward or not lora_r
 
 
 def test_the_b200_plan_is_the_one_that_hopper_runs_with_the_library():
@@ -94,8 +116,9 @@ def test_the_b200_plan_is_the_one_that_hopper_runs_with_the_library():
 
 
 @PRECISIONS
-def test_any_choice_per_tensor_gives_the_same_bits(hybrid, precision):
-    planner = Planner(make_job(hybrid, "2xcpu", seq_len=SEQ_LEN, precision=precision, layers=4))
+def test_any_choice_per_tensor_gives_the_same_bits(precision):
+    model = family("qwen3_5", **SEVEN_LAYERS)
+    planner = Planner(make_job(model, "2xcpu", seq_len=SEQ_LEN, precision=precision))
     for graph in planner.draft(TILED).lowered.after.values():
         verify(graph)
     kept = train(program_for(planner.draft(TILED), keep_all), hosting=Hosting(threads=True))

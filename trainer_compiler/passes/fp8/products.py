@@ -8,11 +8,12 @@ remakes.
 from __future__ import annotations
 
 from collections import defaultdict
-from collections.abc import Collection, Iterator, Sequence
+from collections.abc import Collection, Iterator, Mapping, Sequence
 from dataclasses import dataclass, replace
 
 from trainer_compiler.ir import Builder, Graph, Node, Operator, Type, Value
 from trainer_compiler.ir.graph import Role
+from trainer_compiler.models.policy import Policy
 from trainer_compiler.ops.fp8.products import ScaledMatmul, ScaledSwigluGradMatmul, ScaledSwigluMatmul
 from trainer_compiler.ops.fp8.quantise import Quantise, Transpose
 from trainer_compiler.ops.fp8.scales import Along, Scales
@@ -33,11 +34,14 @@ class Fp8Weight:
     scale: Value
 
 
-def to_fp8(graph: Graph, weights: Collection[Value], forward: bool) -> tuple[Graph, dict[Value, Fp8Weight]]:
-    """The backward pass's products of `weights` change, and if `forward` the forward pass's too."""
+def to_fp8(graph: Graph, policies: Mapping[Value, Policy]) -> tuple[Graph, dict[Value, Fp8Weight]]:
+    """A weight's policy says whether its products change, and whether the forward pass's are among them."""
+    weights = [weight for weight, policy in policies.items() if policy.fp8]
     gradients = {node for weight in weights for node in _gradient_products(graph, weight)}
     with_weight = {reader for weight in weights for reader in graph.consumers[weight]}
-    changed = gradients | {node for node in with_weight if forward or node.phase != "forward"}
+    changed = gradients | {
+        node for node in with_weight if node.phase != "forward" or policies[node.inputs[1]].fp8_forward
+    }
     copies = _Copies(graph, weights)
     for node in changed:
         for value in node.inputs[: 2 if node in gradients else 1]:

@@ -1,4 +1,4 @@
-"""Chooses the weights whose products may run in fp8."""
+"""Chooses the weights whose products run in fp8, and in which passes."""
 
 from __future__ import annotations
 
@@ -11,18 +11,21 @@ from trainer_compiler.models import Definition, Parameter
 from trainer_compiler.models.network import Rows
 from trainer_compiler.ops.matmul.operators import Matmul
 from trainer_compiler.ops.movement.views import Split
+from trainer_compiler.spec import JobSpec
 
 # As in Qwen's own fp8 checkpoints, the head and the projections of the delta rule's gates stay in bf16.
 _STAYS_BF16 = re.compile(r"lm_head|embed_tokens|in_proj_[ab]\.|lora_")
+_LAYER = re.compile(r"layers\.(\d+)\.")
+_MOST_END_LAYERS, _LAYERS_PER_END_LAYER = 4, 7
 
 
-def choose_fp8_weights(model: Definition) -> Definition:
+def choose_fp8_weights(model: Definition, job: JobSpec) -> Definition:
     """A stack of checkpoint tensors whose last ones stay in bf16 becomes two weights, and two products."""
     graph, parameters = model.graph, []
     for parameter in model.parameters:
         readers = graph.consumers[parameter.value]
         leading = tuple(takewhile(lambda rows: not _STAYS_BF16.search(rows.source.name), parameter.rows))
-        fp8 = replace(parameter.policy, fp8=True)
+        fp8 = replace(parameter.policy, fp8=True, fp8_forward=_is_forward_in_fp8(parameter, job))
         if not leading or any(reader.operator != Matmul() for reader in readers):
             parameters.append(parameter)
         elif leading == parameter.rows:
@@ -32,6 +35,17 @@ def choose_fp8_weights(model: Definition) -> Definition:
             graph = _with_two_products(graph, parameter.value, first.value, second.value)
             parameters += [replace(first, policy=fp8), second]
     return replace(model, graph=graph, parameters=tuple(parameters))
+
+
+def _is_forward_in_fp8(parameter: Parameter, job: JobSpec) -> bool:
+    """Attention and the layers at either end magnify rounding the most, and are little of the work."""
+    name, layers = parameter.rows[0].source.name, len(job.model.layer_types)
+    layer = _LAYER.search(name)
+    if job.precision != "fp8" or not layer:
+        return False
+    ends = min(_MOST_END_LAYERS, layers // _LAYERS_PER_END_LAYER)
+    is_sensitive = ".self_attn." in name or not ends <= int(layer[1]) < layers - ends
+    return job.has_fp8_base or not is_sensitive
 
 
 def _part(whole: Parameter, rows: tuple[Rows, ...]) -> Parameter:
