@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import math
 from collections.abc import Sequence
 
 import numpy as np
@@ -36,22 +37,26 @@ def pack(storages: Sequence[Storage], base: int) -> tuple[dict[Storage, int], in
         (-size, -duration),
         (-duration, -size),
     )
-    best = None
+    best, height = None, math.inf
     for keys in orders:
-        offsets = _lowest_fit(np.lexsort(keys), first, last, size)
-        if best is None or (offsets + size).max() < (best + size).max():
-            best = offsets
-        if base + (best + size).max() <= GOOD_ENOUGH * (base + live.max()):
+        if (offsets := _lowest_fit(np.lexsort(keys), first, last, size, height)) is not None:
+            best, height = offsets, (offsets + size).max()
+        if base + height <= GOOD_ENOUGH * (base + live.max()):
             break
     assert best is not None
-    return dict(zip(storages, (base + best).tolist(), strict=True)), base + int((best + size).max())
+    return dict(zip(storages, (base + best).tolist(), strict=True)), base + int(height)
 
 
-def _lowest_fit(order: np.ndarray, first: np.ndarray, last: np.ndarray, size: np.ndarray) -> np.ndarray:
-    """Gives each buffer in turn the lowest offset that is free throughout its life."""
+def _lowest_fit(
+    order: np.ndarray, first: np.ndarray, last: np.ndarray, size: np.ndarray, to_beat: float
+) -> np.ndarray | None:
+    """Gives each buffer in turn the lowest offset that is free throughout its life.
+
+    It gives up once a buffer ends at `to_beat` or above.
+    """
     first, last, size = first[order].astype(np.int32), last[order].astype(np.int32), size[order]
     starts, ends = np.zeros(len(order), np.int64), size.copy()
-    for index in range(1, len(order)):
+    for index in range(len(order)):
         (rivals,) = ((first[:index] <= last[index]) & (last[:index] >= first[index])).nonzero()
         # With both sorted, a gap is between the nth end and the start after the nth.
         lows, highs = starts[rivals], ends[rivals]
@@ -61,6 +66,8 @@ def _lowest_fit(order: np.ndarray, first: np.ndarray, last: np.ndarray, size: np
             (gaps,) = (lows[1:] - highs[:-1] >= size[index]).nonzero()
             starts[index] = highs[gaps[0] if len(gaps) else -1]
             ends[index] += starts[index]
+        if ends[index] >= to_beat:
+            return None
     offsets = np.empty_like(starts)
     offsets[order] = starts
     return offsets

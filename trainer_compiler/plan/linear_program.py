@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import ctypes
 import os
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 from functools import cached_property
 
@@ -42,9 +42,17 @@ class LinearProgram:
         """The optimum if binary variables could be fractions. None if there is no solution even so."""
         return self._run(objective, np.array(self.floors), np.array(self.limits), 0, NODE_LIMIT)
 
-    def minimise(self, objective: np.ndarray, relaxed: np.ndarray, close: float = CLOSE) -> np.ndarray | None:
+    def minimise(
+        self,
+        objective: np.ndarray,
+        relaxed: np.ndarray,
+        close: float = CLOSE,
+        is_hopeless: Callable[[], bool] = lambda: False,
+    ) -> np.ndarray | None:
         """Layers are alike, so a whole search drowns in equal solutions; but the relaxation settles almost
         every variable. The search therefore starts with those settled, and frees them only if it must.
+
+        A whole search is slowest where there is nothing to find, so `is_hopeless` is asked before one.
         """
         floors, limits = np.array(self.floors), np.array(self.limits)
         binary = np.arange(len(floors)) < self.binaries
@@ -57,6 +65,8 @@ class LinearProgram:
             (floors, np.where(zeros, 0, limits)),
             (floors, limits),
         ):
+            if best is None and high is limits and is_hopeless():
+                break
             found = self._run(objective, low, high, self.binaries, NODE_LIMIT)
             if found is not None and (best is None or objective @ found < objective @ best):
                 best = found

@@ -60,7 +60,7 @@ class _Formulation(LinearProgram):
 
     def __init__(self, problem: Problem, host_bytes: int) -> None:
         super().__init__()
-        self.problem = problem
+        self.problem, self.host_bytes = problem, host_bytes
         self.byte = 1000 / max(block.backward_bytes for block in problem.blocks)
         self.second = 1000 / problem.base_seconds
 
@@ -91,7 +91,12 @@ class _Formulation(LinearProgram):
             objective, self.limits[self.peak] = prices, budget * self.byte
         x = self.relax(objective)
         if x is not None and whole:
-            x = self.minimise(objective, x, LEAN_CLOSE if budget is None else close)
+            x = self.minimise(
+                objective,
+                x,
+                LEAN_CLOSE if budget is None else close,
+                is_hopeless=lambda: budget is not None and budget < self._least_memory(),
+            )
         if x is None:
             return None
         chosen = x > 0.5
@@ -102,6 +107,9 @@ class _Formulation(LinearProgram):
         seconds = prices[self.binaries :] @ x[self.binaries :] / self.second
         parked = sum(item.nbytes * x[self.park[name]] for name, item in self.problem.items.items())
         return Solution(choices, float(seconds), round(x[self.peak] / self.byte), round(parked))
+
+    def _least_memory(self) -> int:
+        return leanest(self.problem, self.host_bytes).peak_bytes
 
     def _bytes(self, variables: dict[str, int], names: Iterable[str]) -> Terms:
         return [(variables[name], self.problem.items[name].nbytes * self.byte) for name in names]

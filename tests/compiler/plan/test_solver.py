@@ -3,6 +3,7 @@
 import itertools
 import random
 
+import numpy as np
 import pytest
 
 from trainer_compiler.plan import linear_program, solver
@@ -98,3 +99,15 @@ def test_the_solver_finds_what_brute_force_finds(seed, monkeypatch):
     assert len(outcomes) > 3, "the budgets must matter"
     least = min(peak for _, peak, parked in everything if not parked)
     assert peak_and_host_bytes(problem, solver.leanest(problem, 0).choices)[0] == least
+
+
+@pytest.mark.parametrize("is_hopeless", [False, True])
+def test_a_whole_search_is_made_unless_it_is_hopeless(is_hopeless):
+    """Half of the first variable satisfies the relaxation. Only the dearer second one does as a whole."""
+    program = linear_program.LinearProgram()
+    cheap, dear, *_ = (program.variable(price, 1) for price in range(1, linear_program.SMALL + 2))
+    program.binaries = len(program.prices)
+    program.rows += [([(cheap, -2), (dear, -1)], -1), ([(cheap, 2)], 1)]
+    prices = np.array(program.prices)
+    found = program.minimise(prices, program.relax(prices), is_hopeless=lambda: is_hopeless)
+    assert found is None if is_hopeless else found.round().nonzero()[0].tolist() == [dear]
