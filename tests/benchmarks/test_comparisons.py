@@ -63,6 +63,17 @@ def test_rehearsals_are_set_against_the_baseline(request, precision, count):
 
 
 @pytest.mark.slow
+def test_chats_are_rehearsed_without_sharing_and_with_it(request, tmp_path):
+    endings, path = np.random.default_rng(0).integers(200, size=(80, 20)).tolist(), tmp_path / "chats.jsonl"
+    path.write_text("".join(json.dumps({"input_ids": [*range(40), *ending]}) + "\n" for ending in endings))
+    sizes = ["--model=tiny-hybrid", "--gpus=cpu", "--seq-len=256", "--steps=1"]
+    finished = run_benchmark(request, "chats", "--data", path, *sizes)
+    ((alone, shared),) = results_of(finished)
+    assert alone["share_prefixes"] == 1 and shared["share_prefixes"] > 2
+    assert f"{shared['ratio']:.3f}x" in finished.stdout
+
+
+@pytest.mark.slow
 def test_small_model_names_its_kernels(request, documents):
     sizes = ["--model=tiny-hybrid", "--gpus=cpu", "--seq-len=32", "--warm-up=1", "--steps=2"]
     finished = run_benchmark(request, "small_model", "--data", documents, *sizes)
