@@ -56,7 +56,7 @@ def open_gpu_rank(
             binder, peers, program, in_lockstep=threads_over_nccl, carries_messages=place is not None
         )
 
-    # NCCL's manual warns that graphs may deadlock where one process holds several ranks, and they have.
+    # NCCL warns that graphs may deadlock where one process holds several ranks. On a shared card they do.
     graphs = not threads_over_nccl if hosting.cuda_graphs is None else hosting.cuda_graphs
     return GpuRank(gpu, package, program, peers, connect, graphs)
 
