@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import hashlib
+import zlib
 from collections.abc import Callable, Iterator
 from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
@@ -19,7 +20,6 @@ from trainer_runtime.weights.tensor_files import TensorFile
 
 # The start of every tensor tells most models from others of their shape at once. `checksum` reads the rest.
 _SAMPLE_BYTES = 256
-_CHECKSUM_THREADS = 8
 
 
 class PretrainedWeights:
@@ -70,17 +70,17 @@ class PretrainedWeights:
         """One reader's share of a checksum of every tensor. Any number of shares has the same sum."""
         sizes = {tensor.name: tensor.nbytes for tensor in self.layout.tensors[reader::readers]}
 
-        def advance(count: int) -> None:
-            progress.advance(count)
-            heartbeat()
-
         def of_tensor(name: str) -> int:
-            crc = self._file_of[name].crc32(name, advance)
+            crc = 0
+            for chunk in self._file_of[name].read_bytes(name):
+                crc = zlib.crc32(chunk, crc)
+                progress.advance(len(chunk))
+                heartbeat()
             return int.from_bytes(hashlib.sha256(ascii((name, crc)).encode()).digest()[:8], "little")
 
         with (
             ByteProgress("Reading the source model", sum(sizes.values()), reader == 0, readers) as progress,
-            ThreadPoolExecutor(_CHECKSUM_THREADS) as pool,
+            ThreadPoolExecutor(4) as pool,
         ):
             return sum(pool.map(of_tensor, sizes))
 

@@ -6,8 +6,7 @@ import math
 import os
 import re
 import weakref
-import zlib
-from collections.abc import Callable, Iterable, Iterator
+from collections.abc import Iterable, Iterator
 from dataclasses import dataclass
 from functools import cached_property
 from pathlib import Path
@@ -143,17 +142,6 @@ class TensorFile:
         if self._mapped_bytes > _MAPPED_BYTES:
             self._map_anew()
         return rows.ravel()[start - first * row_size : stop - first * row_size]
-
-    def crc32(self, name: str, advance: Callable[[int], None]) -> int:
-        """Of the tensor's bytes. It needs no values, so it avoids the package's reads, which hold the GIL."""
-        position, left = self._offsets[name], self.tensors[name].nbytes
-        crc, buffer = 0, np.empty(min(left, CHUNK_BYTES), np.uint8).data
-        while left:
-            if not (count := os.preadv(self._descriptor, [buffer[:left]], position)):
-                raise self._damaged("has changed since it was opened")
-            crc, position, left = zlib.crc32(buffer[:count], crc), position + count, left - count
-            advance(count)
-        return crc
 
     @cached_property
     def _narrow_floats(self) -> dict[str, bytes]:

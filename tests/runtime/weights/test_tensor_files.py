@@ -2,7 +2,6 @@ import errno
 import itertools
 import os
 import resource
-import zlib
 
 import numpy as np
 import pytest
@@ -20,7 +19,7 @@ def copy(source, destination):
 
 
 @pytest.mark.parametrize("metadata", [None, {}, {"format": "é"}])
-def test_a_file_of_the_package_is_copied_and_summed_whatever_its_dtypes(tmp_path, monkeypatch, metadata):
+def test_a_file_of_the_package_is_copied_byte_for_byte_whatever_its_dtypes(tmp_path, monkeypatch, metadata):
     monkeypatch.setattr(tensor_files, "CHUNK_BYTES", 7)
     values = np.random.default_rng(0).integers(0, 2, 48, np.uint8)
     specs = {
@@ -36,10 +35,6 @@ def test_a_file_of_the_package_is_copied_and_summed_whatever_its_dtypes(tmp_path
     safetensors.serialize_file(specs, tmp_path / "source", metadata)
     copy(tmp_path / "source", tmp_path / "copy")
     assert (tmp_path / "copy").read_bytes() == (tmp_path / "source").read_bytes()
-    file, counts = TensorFile(tmp_path / "source"), []
-    for name in file.tensors:
-        assert file.crc32(name, counts.append) == zlib.crc32(b"".join(file.read_bytes(name)))
-    assert max(counts) == 7 and sum(counts) == sum(tensor.nbytes for tensor in file.tensors.values())
 
 
 def test_every_range_is_read_even_after_the_file_is_deleted(tmp_path, monkeypatch):
@@ -58,8 +53,6 @@ def test_a_file_that_shrinks_while_it_is_open_is_a_message(tmp_path):
     os.truncate(tmp_path / "file", 100)
     with pytest.raises(UserError, match="has changed"):
         file.read_floats("a", 4000, 5000)
-    with pytest.raises(UserError, match="has changed"):
-        file.crc32("a", print)
 
 
 def test_others_may_read_a_written_file_as_they_may_any_other(tmp_path):
