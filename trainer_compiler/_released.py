@@ -1,5 +1,9 @@
 """Where to find the modules and names of earlier releases that have since moved or gone."""
 
+from __future__ import annotations
+
+from typing import Any
+
 MODULES = {
     "ops.attention": "ops.attention.operators",
     "ops.attention_chunks": "ops.attention.chunks",
@@ -56,6 +60,7 @@ NAMES = {
     "report.kernels:Cubin": "report.kernels:ReportedCubin",
     "report.kernels:Source": "report.kernels:ReportedSource",
     "report.step:Span": "report.step:TimedNode",
+    "report.step:step_seconds": "_released:step_seconds",
 }
 
 HIDDEN = "mul(silu(gate), up)"
@@ -63,3 +68,7 @@ GATE_GRADIENT, UP_GRADIENT = "silu_grad(mul(dy, up), gate)", "mul(dy, silu(gate)
 OUTPUT_PORTS = ("token_losses", "outcome")
 
 norm_kernel_runs = property(lambda kernel: kernel.groups)
+
+
+def step_seconds(plan: Any) -> float:
+    return plan.step_seconds

@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import math
 from collections.abc import Iterator, Mapping
 from dataclasses import dataclass, field, replace
 from functools import cached_property
@@ -17,11 +16,12 @@ from trainer_compiler.passes.rematerialise import Choice
 from trainer_compiler.passes.trainable import define_trainable
 from trainer_compiler.plan.amounts import rounded_up
 from trainer_compiler.plan.cost import CostModel
+from trainer_compiler.plan.host_state import HostStateEstimator
 from trainer_compiler.plan.limits import MOST_LAUNCHES, count_launches, require_few_layers
 from trainer_compiler.plan.placement import Placement, Placements
 from trainer_compiler.plan.problem import Analysis
 from trainer_compiler.plan.schedule import Memory, Schedule, schedule
-from trainer_compiler.plan.solver import Solution, any_within, bound, fastest, leanest
+from trainer_compiler.plan.solver import Solution, any_within, fastest, leanest
 from trainer_compiler.spec import JobSpec
 
 # From roomy to tight: tokens in a tile of the head, tiles of the MLP, bytes of workspace, prefetch depth.
@@ -38,8 +38,8 @@ TILE_MULTIPLE = 128
 WORTHWHILE = 0.003
 FIT_ATTEMPTS = 5
 _BUDGET_DIGITS = 4
-# How many amounts of optimizer state in host memory are compared, and the room left for packing meanwhile.
-_HOST_STATE_STEPS, _PACKING_ROOM = 8, 0.02
+# The share of the budget that is left for packing, when choosing how much state must leave the card.
+_PACKING_ROOM = 0.02
 # Up to this multiple of the budget, only packing can tell whether a solver's choices fit.
 _DOUBTFUL = 1.1
 # A plan that leaves this share of its budget unused is offered more, so many times.
@@ -141,6 +141,12 @@ class Plan:
         }
 
     @property
+    def step_seconds(self) -> float:
+        """The predicted time of an update with its micro-steps."""
+        seconds = self.predicted_seconds
+        return self.job.accumulation_steps * seconds["micro_step"] + seconds["update"]
+
+    @property
     def contention_seconds(self) -> float:
         """The part of a micro-step that is due to the multiprocessors that NCCL holds."""
         timeline = self.training.timeline
@@ -198,7 +204,25 @@ class Planner:
         plan = plan or self._with_state_in_host(budget, host_memory)
         if plan is None:
             return None
+        plan = self._refined(plan, budget, host_memory)
+        rival = self._with_more_state_in_host(plan, budget, host_memory)
+        return rival if rival and rival.step_seconds < (1 - WORTHWHILE) * plan.step_seconds else plan
+
+    def host_state_estimator(self, draft: Draft, budget: int) -> HostStateEstimator:
+        problem, placement = draft.analysis.problem, draft.shape.placement
+        return HostStateEstimator(self.placements, problem, placement, self.job.accumulation_steps, budget)
+
+    def _refined(self, plan: Plan, budget: int, host_memory: int) -> Plan:
         return _filled(self._deepened(plan, budget, host_memory), budget, host_memory)
+
+    def _with_more_state_in_host(self, plan: Plan, budget: int, host_memory: int) -> Plan | None:
+        """Worth planning where the room that it frees spares more recomputation than the update loses."""
+        placement = plan.draft.shape.placement
+        if plan.recomputed_share < WORTHWHILE or self.placements.leanest(host_memory).host_bytes == 0:
+            return None
+        best = self.host_state_estimator(plan.draft, budget).best_from_drafted(host_memory, WORTHWHILE)
+        rival = self._first_fit(budget, host_memory, best.placement) if best.placement != placement else None
+        return rival and self._refined(rival, budget, host_memory)
 
     def _with_state_on_the_card(self, budget: int, host_memory: int) -> Plan | None:
         """Sharding frozen weights costs their gathers, and pays if it spares enough recomputation."""
@@ -209,7 +233,7 @@ class Planner:
         return min(filter(None, (whole, sharded)), key=lambda plan: plan.training.timeline.end, default=None)
 
     def _with_state_in_host(self, budget: int, host_memory: int) -> Plan | None:
-        """Moves as much as gives the shortest step: each byte lengthens the update, and frees one to keep."""
+        """For a job that does not fit otherwise. It moves as much as gives the shortest step."""
         on_card, most = self.placements.leanest(0), self.placements.leanest(host_memory)
         if most == on_card or self.least_estimate(host_memory) > budget:
             return None
@@ -218,17 +242,9 @@ class Planner:
             lean = lean if lean.peak_bytes <= budget else self._smallest(lean, host_memory)
             if lean.peak_bytes <= budget:
                 return lean
-        problem = self.draft(replace(self.shapes[0], placement=on_card)).analysis.problem
-        micro_steps = self.job.accumulation_steps
-
-        def estimate(placement: Placement) -> float:
-            moved = placement.host_bytes
-            solution = bound(problem, round((1 - _PACKING_ROOM) * budget) + moved, host_memory - moved)
-            transfers = self.placements.link_bytes(placement, micro_steps) / self.cost.host_rate
-            return micro_steps * solution.seconds + transfers if solution else math.inf
-
-        # The most comes first, so that it is chosen if no estimate fits.
-        best = min(self.placements.spread(host_memory, _HOST_STATE_STEPS), key=estimate)
+        roomiest = self.draft(replace(self.shapes[0], placement=on_card))
+        estimator = self.host_state_estimator(roomiest, round((1 - _PACKING_ROOM) * budget))
+        best = estimator.best_to_fit(host_memory)
         plans = (self._first_fit(budget, host_memory, it) for it in dict.fromkeys((best, most)))
         return next(filter(None, plans), None)
 

@@ -15,7 +15,7 @@ from trainer_compiler.report.kernels import (
     rate_rows,
 )
 from trainer_compiler.report.memory import buffer_rows, memory_at_peak, saved_rows
-from trainer_compiler.report.step import fusion_rows, spans_of, step_parts, step_seconds, timeline_rows
+from trainer_compiler.report.step import fusion_rows, spans_of, step_parts, timeline_rows
 from trainer_compiler.report.tradeoffs import tradeoffs
 from trainer_runtime.program import Program
 
@@ -33,7 +33,7 @@ def figures(
     plan: Plan, program: Program, sources: Sequence[ReportedSource], cubins: Sequence[ReportedCubin]
 ) -> Report:
     """`cubins` is empty for a build that did not run nvcc."""
-    job, seconds, steps = plan.job, step_seconds(plan), plan.job.accumulation_steps
+    job, seconds, steps = plan.job, plan.step_seconds, plan.job.accumulation_steps
     parameters = sum(math.prod(tensor.shape) for tensor in program.model.tensors)
     executed = sum(node.operator.flops(node.input_types) for node in plan.training.graph.nodes)
     spans = spans_of(plan, program)

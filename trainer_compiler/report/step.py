@@ -54,11 +54,6 @@ def family_of(operator: str) -> str:
     return re.sub(r"_(with_grad|grad|backward)$", "", operator)
 
 
-def step_seconds(plan: Plan) -> float:
-    seconds = plan.predicted_seconds
-    return plan.job.accumulation_steps * seconds["micro_step"] + seconds["update"]
-
-
 def spans_of(plan: Plan, program: Program) -> list[TimedNode]:
     """The timed nodes of one micro-step, followed by those of the update."""
     timeline = plan.training.timeline
@@ -87,7 +82,7 @@ def step_parts(plan: Plan, spans: Sequence[TimedNode]) -> list[Row]:
     parts["optimizer"] = plan.predicted_seconds["update"]
     parts["waiting for host transfers"] = steps * (exposed["to_host"] + exposed["to_device"])
     parts["waiting for exchanges"] = steps * exposed["exchange"]
-    parts["waiting for collectives"] = step_seconds(plan) - sum(parts.values())
+    parts["waiting for collectives"] = plan.step_seconds - sum(parts.values())
     rounded = {part: round(parts[part], NANOSECONDS) for part in sorted(parts, key=lambda p: -parts[p])}
     return [{"part": part, "seconds": seconds} for part, seconds in rounded.items() if seconds > 0]
 

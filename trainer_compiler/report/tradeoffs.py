@@ -15,7 +15,6 @@ from trainer_compiler.plan.amounts import rounded_up
 from trainer_compiler.plan.planner import Plan, Planner
 from trainer_compiler.plan.solver import bound
 from trainer_compiler.report import Report, Row
-from trainer_compiler.report.step import step_seconds
 
 # Where a curve's points lie between its least and its greatest budget. It bends most at the low end.
 SPACING, SPARSE_SPACING = (0, 0.12, 0.4, 1), (0, 1)
@@ -39,7 +38,7 @@ def tradeoffs(plan: Plan, also_at: Iterable[int] = ()) -> Report:
     builds, sparse = _OtherBuilds(plan), len(plan.draft.analysis.problem.items) > MANY_ITEMS
     own = builds.curve(SPARSE_SPACING if sparse else SPACING, {job.memory_budget, *also_at})
     curves, more_host = [{"host_memory": job.host_memory, "points": own}], None
-    if host := _useful_host_memory(plan):
+    if host := builds.useful_host_memory():
         more_host = builds.gain_from(host, job.memory_budget)
     may_park_more = not card.is_cpu and card.host_bytes > job.host_memory
     if own and may_park_more and not sparse and (points := builds.curve_above(own, card.host_bytes)):
@@ -86,6 +85,19 @@ class _OtherBuilds:
                     points = sorted(filter(None, [*points, point]), key=lambda point: point["memory_budget"])
         return points
 
+    def useful_host_memory(self) -> int | None:
+        """What the relaxation would use if it had all that a usual node offers, where that pays."""
+        job, draft, usual = self._job, self._plan.draft, self._job.hardware.host_bytes
+        if job.hardware.is_cpu or job.host_memory >= usual:
+            return None
+        estimator = self._planner.host_state_estimator(draft, job.memory_budget)
+        without = estimator.estimate(draft.shape.placement, job.host_memory)
+        best = estimator.best_from_drafted(usual, WORTH_ADVISING)
+        if best.seconds >= (1 - WORTH_ADVISING) * without.seconds:
+            return None
+        host = min(rounded_up(best.host_bytes, 2), usual)
+        return host if host > job.host_memory else None
+
     def gain_from(self, host: int, budget: int) -> Row | None:
         """The point with this much host memory, if it is faster than with the job's."""
         more, less = self._point(budget, host), self._point(budget, self._job.host_memory)
@@ -97,7 +109,7 @@ class _OtherBuilds:
         plan = self._plan if is_own else self._planner.search(budget, host)
         if plan is None:
             return None
-        seconds, tokens = step_seconds(plan), job.accumulation_steps * job.data_ranks * job.seq_len
+        seconds, tokens = plan.step_seconds, job.accumulation_steps * job.data_ranks * job.seq_len
         return {"memory_budget": budget, "predicted_step_seconds": seconds, _SPEED: tokens / seconds}
 
     def _least_budget(self, host: int) -> int:
@@ -114,18 +126,6 @@ class _OtherBuilds:
             for index, block in enumerate(problem.blocks)
         )
         return rounded_up(round(_CLEARANCE * max(relaxed.peak_bytes, with_inputs - host)), 3)
-
-
-def _useful_host_memory(plan: Plan) -> int | None:
-    """What the relaxation would park if it had all that a usual node offers, where that pays."""
-    job, problem, budget = plan.job, plan.draft.analysis.problem, plan.job.memory_budget
-    if job.hardware.is_cpu or job.host_memory >= job.hardware.host_bytes:
-        return None
-    without, parked = (bound(problem, budget, host) for host in (job.host_memory, job.hardware.host_bytes))
-    if parked is None or (without and parked.seconds >= (1 - WORTH_ADVISING) * without.seconds):
-        return None
-    host = min(rounded_up(parked.host_bytes, 2), job.hardware.host_bytes)
-    return host if host > job.host_memory else None
 
 
 def _greatest_budget(plan: Plan) -> int:

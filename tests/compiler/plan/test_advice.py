@@ -18,7 +18,6 @@ from trainer_compiler.plan import planner as planning
 from trainer_compiler.plan import refusal
 from trainer_compiler.plan.planner import Planner
 from trainer_compiler.report import wording
-from trainer_compiler.report.step import step_seconds
 from trainer_compiler.spec import load_model, make_job
 from trainer_compiler.spec.job import parse_size
 from trainer_runtime.errors import UserError
@@ -176,7 +175,7 @@ def test_every_dot_of_the_curves_and_the_summarys_advice_build_as_drawn(flags):
         promises.append((more, parse_size(flag, "--host-memory")))
     for point, host in promises:
         plan = plan_for(**flags | {"memory_budget": point["memory_budget"], "host_memory": host})
-        assert step_seconds(plan) == pytest.approx(point["predicted_step_seconds"], rel=1e-6)
+        assert plan.step_seconds == pytest.approx(point["predicted_step_seconds"], rel=1e-6)
         assert host <= plan.job.hardware.host_bytes
     for curve in parked:
         budgets, speeds = ([p[key] for p in curve["points"]] for key in ("memory_budget", SPEED))
@@ -194,7 +193,7 @@ def test_the_summary_names_only_memory_that_would_help():
     assert "--host-memory" not in limit + host and "A usual node has no more" in host
     limit, host, report = advice()
     faster = plan_for(**SMALL | {"layers": 3, "memory_budget": re.search(r"budget (\S+)", limit)[1]})
-    assert step_seconds(faster) < report["predicted_step_seconds"]
+    assert faster.step_seconds < report["predicted_step_seconds"]
     assert ("--host-memory" in limit) == ("--host-memory" in host)
 
 

@@ -8,6 +8,7 @@ import pytest
 
 from tests.support.gpus import card
 from tests.support.models import compile_program
+from tests.support.reports import compile_report
 from tests.support.trainers import LLAMA, assert_same_run, small_job, stopping_after, trainer
 from tests.support.updates import random_row, run_updates
 from trainer_compiler import pipeline
@@ -94,9 +95,9 @@ def test_the_checker_follows_state_through_the_card():
     refused("does not return|exactly one step|race", step)
 
 
-def test_moments_leave_first_and_only_when_they_must(tmp_path, monkeypatch):
+def test_moments_leave_first_when_a_job_does_not_fit(tmp_path, monkeypatch):
     least = Planner(job_for("cpu")).smallest.peak_bytes
-    roomy = trainer(DEEP, memory_budget=least, host_memory=PLENTY)
+    roomy = trainer(DEEP, host_memory=PLENTY)
     master = sum(4 * group.master.size for group in roomy.program.groups)
     assert in_host(roomy.program, "first_moment") == 0
     tight, tighter = (
@@ -114,6 +115,35 @@ def test_moments_leave_first_and_only_when_they_must(tmp_path, monkeypatch):
         tighter.run("train", **job)
     assert "Resuming from" in tight.run("train", **job).succeeded().stderr
     assert_same_run(tmp_path / "out", tmp_path / "unbroken")
+
+
+# Its state leaves little room for activations, and the link cannot park them all in time.
+CROWDED = {"layers": 6, "seq_len": 16384, "memory_budget": "28GB"}
+
+
+@pytest.mark.parametrize(("micro_steps", "pays"), [(1, False), (32, True)])
+def test_state_that_fits_on_the_card_leaves_it_only_if_that_is_faster(micro_steps, pays):
+    flags = CROWDED | {"gradient_accumulation_steps": micro_steps, "host_memory": "100GB"}
+    planner = Planner(make_job(load_model("qwen3-8b"), "2xH100", **flags))
+
+    def best_with(host_bytes):
+        draft = planner.draft(replace(planner.shapes[0], placement=planner.placements.leanest(host_bytes)))
+        return draft.fit(draft.solve(planner.job.memory_budget)).step_seconds
+
+    plan = planner.fastest()
+    on_the_card, *elsewhere = (best_with(gigabytes * 10**9) for gigabytes in (0, 3, 6, 12))
+    assert (min(elsewhere) < 0.99 * on_the_card) == pays == (plan.draft.shape.placement.host_bytes > 0)
+    assert plan.step_seconds < 1.005 * min(on_the_card, *elsewhere)
+
+
+def test_the_summary_offers_host_memory_that_only_state_would_use():
+    flags = CROWDED | {"gradient_accumulation_steps": 32, "gpus": "2xH100", "model": "qwen3-8b"}
+    _, ample = compile_report(**flags, host_memory="200GB")
+    parked = ample["host_bytes"] - ample["host_state_bytes"]
+    _, report = compile_report(**flags, host_memory=parked + 10**9)
+    more = report["with_more_host_memory"]
+    assert more["host_memory"] >= 0.95 * ample["host_bytes"]
+    assert more["predicted_step_seconds"] == pytest.approx(ample["predicted_step_seconds"], rel=0.005)
 
 
 @pytest.mark.slow
