@@ -16,7 +16,8 @@ from trainer_compiler.ir.printer import format_graph
 from trainer_compiler.ir.verifier import verify
 from trainer_compiler.plan.checker import check_program
 from trainer_compiler.plan.cost import warn_of_unknown_rates
-from trainer_compiler.plan.planner import Plan, Planner
+from trainer_compiler.plan.draft import Plan
+from trainer_compiler.plan.planner import Planner
 from trainer_compiler.plan.refusal import refuse
 from trainer_compiler.report.figures import figures
 from trainer_compiler.report.forms import report_files

@@ -18,8 +18,8 @@ from trainer_compiler.ops.movement.transfers import Exchange, HostTransfer
 from trainer_compiler.ops.optimizer import AdamW
 from trainer_compiler.passes.optimizer import STATE, sum_name
 from trainer_compiler.passes.shard import scale_name
+from trainer_compiler.plan.draft import Plan
 from trainer_compiler.plan.events import Work, with_events
-from trainer_compiler.plan.planner import Plan
 from trainer_compiler.plan.schedule import Schedule
 from trainer_compiler.plan.streams import stream_of
 from trainer_runtime.program import (

@@ -22,6 +22,8 @@ NODE_LIMIT = 60
 CLOSE = 3e-3
 # A program with no more binary variables than this is searched whole.
 SMALL = 64
+# With more than so many, a whole search takes seconds, and gains little on a solution this near the bound.
+_LARGE, _FAIR = 1000, 0.05
 
 
 class LinearProgram:
@@ -59,13 +61,14 @@ class LinearProgram:
         if np.count_nonzero(limits[binary]) <= SMALL:
             return self._run(objective, floors, limits, self.binaries, 100 * NODE_LIMIT)
         ones, zeros = binary & (relaxed > 1 - 1e-6), binary & (relaxed < 1e-6)
-        best = None
+        fair = (1 + _FAIR) * (objective @ relaxed)
+        is_large, best = np.count_nonzero(limits[binary]) > _LARGE, None
         for low, high in (
             (np.where(ones, 1, floors), np.where(zeros, 0, limits)),
             (floors, np.where(zeros, 0, limits)),
             (floors, limits),
         ):
-            if best is None and high is limits and is_hopeless():
+            if high is limits and (is_hopeless() if best is None else is_large and objective @ best <= fair):
                 break
             found = self._run(objective, low, high, self.binaries, NODE_LIMIT)
             if found is not None and (best is None or objective @ found < objective @ best):

@@ -9,13 +9,13 @@ import math
 import shlex
 from collections.abc import Callable, Iterator, Sequence
 from dataclasses import replace
-from itertools import takewhile
 from typing import Any
 
 from trainer_compiler.ops.launch.implementation import round_up
 from trainer_compiler.plan.amounts import as_flag, rounded_up
+from trainer_compiler.plan.draft import Plan
 from trainer_compiler.plan.limits import MOST_LAUNCHES
-from trainer_compiler.plan.planner import Plan, Planner
+from trainer_compiler.plan.planner import Planner
 from trainer_compiler.plan.storage import Storage
 from trainer_compiler.spec.job import format_size
 from trainer_compiler.spec.long_rows import context_degrees
@@ -28,7 +28,8 @@ _MOST_ADVISED_RANKS = 512
 # Where no one flag is enough, more GPUs are sought for rows of this length.
 _SHORT_ROW = 2048
 _USUAL_LORA_R = 32
-_MOST_NODES_FOR_EVERY_REMEDY = 12_000
+
+_Remedy = Callable[[Planner], str | None]
 
 
 def refuse(planner: Planner) -> UserError:
@@ -63,15 +64,23 @@ def _offer(remedies: Sequence[str]) -> str:
     return f"It would fit with{' any one of' if len(remedies) > 1 else ''}: {'; '.join(remedies)}."
 
 
-def _remedies(planner: Planner) -> Iterator[str]:
-    """Any but a larger budget takes new plans to prove. So a very large graph gets only one such remedy."""
-    is_large = len(planner.leanest.training.graph.nodes) > _MOST_NODES_FOR_EVERY_REMEDY
-    slowest_last = sorted(_REMEDIES, key=lambda remedy: remedy is _shared_rows)
-    for remedy in slowest_last if is_large else _REMEDIES:
+def _remedies(planner: Planner) -> list[str]:
+    """Any but a larger budget takes new plans to prove. One such is sought, and more if effort lasts."""
+    found: dict[_Remedy, str] = {}
+    quickest_first = iter(sorted(_REMEDIES, key=lambda remedy: remedy in (_shared_rows, _shorter_rows)))
+
+    def seek(remedy: _Remedy) -> bool:
         if flag := remedy(planner):
-            yield flag
-            if is_large and remedy is not _larger_budget:
-                return
+            found[remedy] = flag
+        return bool(flag)
+
+    for remedy in quickest_first:
+        if seek(remedy) and remedy is not _larger_budget:
+            break
+    with planner.effort.while_it_lasts():
+        for remedy in quickest_first:
+            seek(remedy)
+    return [found[remedy] for remedy in _REMEDIES if remedy in found]
 
 
 def _rows_with_fewer_launches(planner: Planner) -> str | None:
@@ -102,7 +111,9 @@ def _least_degree(planner: Planner) -> int | None:
 
     def fits(degree: int) -> bool:
         shared = _changed(planner, context_parallel=degree)
-        return not shared.is_too_long and shared.leanest.peak_bytes <= job.memory_budget
+        if planner.is_too_long and shared.is_too_long:
+            return False
+        return shared.leanest.peak_bytes <= job.memory_budget and not shared.leanest.draft.launches_too_many
 
     degrees = [
         degree
@@ -110,7 +121,9 @@ def _least_degree(planner: Planner) -> int | None:
         if degree > job.context_parallel
         and job.seq_len % replace(job, context_parallel=degree).row_multiple == 0
     ]
-    return min(takewhile(fits, reversed(degrees)), default=None)
+    if not degrees or not fits(degrees[-1]):
+        return None
+    return next(filter(fits, degrees[:-1]), degrees[-1])
 
 
 def _larger_budget(planner: Planner) -> str | None:
@@ -187,7 +200,7 @@ def _adapters(planner: Planner) -> str | None:
 
 
 # Each gives a flag that makes the job fit by itself, or None. The cheapest for the user come first.
-_REMEDIES: tuple[Callable[[Planner], str | None], ...] = (
+_REMEDIES: tuple[_Remedy, ...] = (
     _larger_budget,
     _shared_rows,
     _more_host_memory,
@@ -198,7 +211,7 @@ _REMEDIES: tuple[Callable[[Planner], str | None], ...] = (
 
 
 def _changed(planner: Planner, **changes: Any) -> Planner:
-    return Planner(replace(planner.job, **changes), planner.cost.timings)
+    return Planner(replace(planner.job, **changes), planner.cost.timings, planner.effort)
 
 
 def _fitting(planner: Planner, setting: str, next_guess: Callable[[Plan], int | None]) -> Iterator[int]:

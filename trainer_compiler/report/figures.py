@@ -5,7 +5,7 @@ from __future__ import annotations
 import math
 from collections.abc import Sequence
 
-from trainer_compiler.plan.planner import Plan
+from trainer_compiler.plan.draft import Plan
 from trainer_compiler.report import FORMAT_VERSION, Report, Row
 from trainer_compiler.report.kernels import (
     ReportedCubin,

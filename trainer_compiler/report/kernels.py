@@ -9,7 +9,7 @@ from typing import Protocol
 from trainer_compiler.ir import Node
 from trainer_compiler.ops.launch.implementation import CANDIDATES, Kernel
 from trainer_compiler.plan.cost import CostModel, link_among, timing_key
-from trainer_compiler.plan.planner import Plan
+from trainer_compiler.plan.draft import Plan
 from trainer_compiler.report import Row
 from trainer_compiler.report.step import TimedNode, family_of
 from trainer_runtime.program import Compute, Launch

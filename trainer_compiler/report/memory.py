@@ -5,7 +5,7 @@ from __future__ import annotations
 import re
 from collections import defaultdict
 
-from trainer_compiler.plan.planner import Plan
+from trainer_compiler.plan.draft import Plan
 from trainer_compiler.plan.problem import Item
 from trainer_compiler.plan.storage import Storage
 from trainer_compiler.report import Row

@@ -9,8 +9,8 @@ from collections.abc import Sequence
 from dataclasses import dataclass
 
 from trainer_compiler.ir import Node, Value
+from trainer_compiler.plan.draft import Plan
 from trainer_compiler.plan.events import Work
-from trainer_compiler.plan.planner import Plan
 from trainer_compiler.plan.streams import stream_of
 from trainer_compiler.report import Row
 from trainer_runtime.program import Compute, Entry, Program, Transfer

@@ -12,7 +12,8 @@ from functools import cache
 import numpy as np
 
 from trainer_compiler.plan.amounts import rounded_up
-from trainer_compiler.plan.planner import Plan, Planner
+from trainer_compiler.plan.draft import Plan
+from trainer_compiler.plan.planner import Planner
 from trainer_compiler.plan.solver import bound
 from trainer_compiler.report import Report, Row
 
@@ -26,6 +27,8 @@ WORTH_ADVISING = 0.005
 _CLEARANCE = 1.025
 # A job that needs less than this share of its budget has no choice to make.
 _NEGLIGIBLE = 0.1
+# Emitting and checking a Program takes as long as packing it so many times.
+_EMITTING = 3
 _SPEED = "predicted_tokens_per_second"
 
 
@@ -33,17 +36,23 @@ def tradeoffs(plan: Plan, also_at: Iterable[int] = ()) -> Report:
     """`also_at` are budgets that must be on the curve, if they have a plan."""
     job, card = plan.job, plan.job.hardware
     if plan.peak_bytes < _NEGLIGIBLE * job.memory_budget:
-        return {"with_more_host_memory": None, "budget_curves": []}
+        return {"with_more_host_memory": None, "budget_curves": [], "cut_short": []}
 
     builds, sparse = _OtherBuilds(plan), len(plan.draft.analysis.problem.items) > MANY_ITEMS
+    # The advice comes first, in case the planner's effort runs out.
+    host = builds.useful_host_memory()
+    more_host = builds.gain_from(host, job.memory_budget) if host else None
+    unplanned = ["with_more_host_memory"] if builds.is_cut_short else []
     own = builds.curve(SPARSE_SPACING if sparse else SPACING, {job.memory_budget, *also_at})
-    curves, more_host = [{"host_memory": job.host_memory, "points": own}], None
-    if host := builds.useful_host_memory():
-        more_host = builds.gain_from(host, job.memory_budget)
+    curves = [{"host_memory": job.host_memory, "points": own}]
     may_park_more = not card.is_cpu and card.host_bytes > job.host_memory
     if own and may_park_more and not sparse and (points := builds.curve_above(own, card.host_bytes)):
         curves.append({"host_memory": card.host_bytes, "points": points})
-    return {"with_more_host_memory": more_host and {"host_memory": host} | more_host, "budget_curves": curves}
+    return {
+        "with_more_host_memory": more_host and {"host_memory": host} | more_host,
+        "budget_curves": curves,
+        "cut_short": [*unplanned, "budget_curves"] if builds.is_cut_short else [],
+    }
 
 
 class _OtherBuilds:
@@ -53,6 +62,7 @@ class _OtherBuilds:
         self._plan, self._job = plan, plan.job
         self._planner = plan.planner or Planner(plan.job, plan.draft.cost.timings)
         self._point = cache(self._plan_point)
+        self.is_cut_short = False
 
     def curve(self, spacing: Iterable[float], wanted: set[int]) -> list[Row]:
         """With the job's own host memory. A budget that buys nothing over a smaller one is left out."""
@@ -60,9 +70,10 @@ class _OtherBuilds:
         low, high = self._least_budget(host), _greatest_budget(self._plan)
         spread = (rounded_up(low + round(share * (high - low)), 3) for share in spacing if low < high)
         budgets = {min(budget, high) for budget in spread} | {budget for budget in wanted if budget <= high}
+        # Roomy budgets are the quickest to plan, so they are the last to go if effort runs out.
+        in_turn = sorted(budgets, key=lambda budget: (budget not in wanted, -budget))
         points: list[Row] = []
-        for budget in sorted(budgets):
-            point = self._point(budget, host)
+        for budget, point in sorted({budget: self._point(budget, host) for budget in in_turn}.items()):
             if point and (budget in wanted or not points or point[_SPEED] >= points[-1][_SPEED]):
                 points.append(point)
         return points
@@ -106,11 +117,17 @@ class _OtherBuilds:
     def _plan_point(self, budget: int, host: int) -> Row | None:
         job = self._job
         is_own = (budget, host) == (job.memory_budget, job.host_memory)
-        plan = self._plan if is_own else self._planner.search(budget, host)
+        plan = self._plan if is_own else self._search(budget, host)
         if plan is None:
             return None
         seconds, tokens = plan.step_seconds, job.accumulation_steps * job.data_ranks * job.seq_len
         return {"memory_budget": budget, "predicted_step_seconds": seconds, _SPEED: tokens / seconds}
+
+    def _search(self, budget: int, host: int) -> Plan | None:
+        with self._planner.effort.while_it_lasts(reserved=_EMITTING * len(self._plan.training.graph.nodes)):
+            return self._planner.search(budget, host)
+        self.is_cut_short = True
+        return None
 
     def _least_budget(self, host: int) -> int:
         """What the roomiest tiles need if every layer's input is kept or parked, and a little more.

@@ -33,7 +33,7 @@ def row_with(targets):
 
 @pytest.fixture
 def checkpoint(tmp_path, monkeypatch):
-    monkeypatch.setattr(planner, "_shapes", lambda tokens: [planner.Shape(TILE, tokens, 1 << 30, 1)])
+    monkeypatch.setattr(planner, "shapes_for", lambda tokens: [planner.Shape(TILE, tokens, 1 << 30, 1)])
     sizes = KERNEL_SIZES["llama"] | {"num_hidden_layers": 1, "vocab_size": VOCABULARY}
     random_model("llama", **sizes, tie_word_embeddings=True).save_pretrained(tmp_path / "model")
     return tmp_path / "model"

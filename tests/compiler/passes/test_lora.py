@@ -75,7 +75,7 @@ def test_updates_match_peft(tmp_path, architecture, tied, ranks):
     "targets", ["all-linear", ["v_proj", "up_proj", "layers.2.linear_attn.in_proj_z"]], ids=["all", "some"]
 )
 def test_other_targets_match_when_tiled_and_accumulated(tmp_path, monkeypatch, targets):
-    monkeypatch.setattr(planner, "_shapes", lambda tokens: [planner.Shape(32, 32, 1 << 30, 1)])
+    monkeypatch.setattr(planner, "shapes_for", lambda tokens: [planner.Shape(32, 32, 1 << 30, 1)])
     model = random_model("qwen3_5")
     program = check_against_peft(tmp_path, model, "cpu", targets, gradient_accumulation_steps=2)
     assert any("mlp/swiglu_tile" in compute.label for compute in computes(program))

@@ -14,10 +14,10 @@ from tests.support.reports import compile_report
 from trainer_compiler import stages
 from trainer_compiler.assets import HARDWARE_SPECS
 from trainer_compiler.pipeline import compile_job
-from trainer_compiler.plan import planner as planning
-from trainer_compiler.plan import refusal
+from trainer_compiler.plan import draft, effort, refusal, search
 from trainer_compiler.plan.planner import Planner
 from trainer_compiler.report import wording
+from trainer_compiler.report.page import render_page
 from trainer_compiler.spec import load_model, make_job
 from trainer_compiler.spec.job import parse_size
 from trainer_runtime.errors import UserError
@@ -102,11 +102,11 @@ def test_a_card_of_ones_own_is_named_by_its_file(tmp_path):
     )
 
 
-def test_a_very_large_graph_gets_the_budget_and_one_other_remedy(monkeypatch):
+def test_a_refusal_with_no_effort_left_gets_the_budget_and_one_other_remedy(monkeypatch):
     flags = SMALL | {"layers": 2, "seq_len": 2048}
     flags["memory_budget"] = Planner(job_of(**flags)).smallest.peak_bytes * 98 // 100
     every = list(remedies(refused(**flags)))
-    monkeypatch.setattr(refusal, "_MOST_NODES_FOR_EVERY_REMEDY", 0)
+    monkeypatch.setattr(effort, "BUILD_NODES", 0)
     budget, other = remedies(refused(**flags))
     assert len(every) > 2 and budget == every[0] and other in every
 
@@ -136,7 +136,7 @@ def test_the_remedies_for_whole_models_work(model, gpus, seq_len):
 
 
 def test_a_row_that_launches_too_many_kernels_is_refused_with_one_that_builds(monkeypatch):
-    for module in (planning, refusal):
+    for module in (draft, refusal):
         monkeypatch.setattr(module, "MOST_LAUNCHES", 300)
     flags = {"model": "qwen3-0.6b", "gpus": "1xH200", "layers": 1, "seq_len": 131072}
     shared, change = remedies(refused(**flags))
@@ -195,6 +195,30 @@ def test_the_summary_names_only_memory_that_would_help():
     faster = plan_for(**SMALL | {"layers": 3, "memory_budget": re.search(r"budget (\S+)", limit)[1]})
     assert faster.step_seconds < report["predicted_step_seconds"]
     assert ("--host-memory" in limit) == ("--host-memory" in host)
+
+
+def test_a_report_with_no_effort_left_claims_nothing_that_it_did_not_plan(monkeypatch):
+    flags = {"model": "qwen3-8b", "gpus": "8xH200", "layers": 4, "seq_len": 16384, "memory_budget": "14GB"}
+    _, whole = compile_report(**flags)
+    monkeypatch.setattr(effort, "BUILD_NODES", 0)
+    _, short = compile_report(**flags)
+    assert whole["with_more_host_memory"] and not whole["cut_short"]
+    assert short["cut_short"] == ["with_more_host_memory", "budget_curves"]
+    assert "may help" in wording.host_memory(short) and "were not tried" in render_page(short)
+    (own,) = short["budget_curves"]
+    assert [point["predicted_step_seconds"] for point in own["points"]] == [whole["predicted_step_seconds"]]
+
+
+@pytest.mark.parametrize("allowed", [0, 1500, 3000])
+def test_a_search_short_of_effort_still_fits_and_ignores_what_was_planned_before(monkeypatch, allowed):
+    job = job_of(**SMALL | {"layers": 3, "memory_budget": "4.2GB"})
+    used = Planner(job)
+    best, unlimited = used.fastest(), used.effort.nodes
+    monkeypatch.setattr(search, "SEARCH_NODES", allowed)
+    fresh, again = Planner(job).fastest(), used.fastest()
+    assert fresh.peak_bytes <= job.memory_budget and fresh.step_seconds >= best.step_seconds
+    assert (fresh.draft.shape, fresh.choices) == (again.draft.shape, again.choices)
+    assert allowed or fresh.planner.effort.nodes < unlimited
 
 
 def test_a_long_stage_shows_itself_on_a_terminal_and_a_short_one_does_not(monkeypatch):

@@ -17,7 +17,8 @@ from trainer_compiler.emit.sources import Sources
 from trainer_compiler.ir.verifier import verify
 from trainer_compiler.pipeline import compile_job
 from trainer_compiler.plan.checker import check_program
-from trainer_compiler.plan.planner import Planner, Shape
+from trainer_compiler.plan.draft import Shape
+from trainer_compiler.plan.planner import Planner
 from trainer_compiler.plan.solver import Solution
 from trainer_compiler.spec import load_model, make_job
 from trainer_runtime.hosting import Hosting
@@ -135,6 +136,6 @@ def test_memory_that_packing_leaves_unused_goes_to_kept_values(monkeypatch):
     job = make_job(load_model("qwen3.8-27b").first_layers(4), "1xH200", lora_r=32, memory_budget="24GB")
     planner = Planner(job)
     filled = planner.fastest()
-    monkeypatch.setattr("trainer_compiler.plan.planner._FILL_ATTEMPTS", 0)
+    monkeypatch.setattr("trainer_compiler.plan.search._FILL_ATTEMPTS", 0)
     assert filled.peak_bytes <= job.memory_budget
     assert filled.training.timeline.end < 0.995 * planner.fastest().training.timeline.end

@@ -55,6 +55,7 @@ def _check_steps(program: Program, position: int, commit: Compute) -> list[Instr
     update = program.entries["update"]
     taken: list[tuple[Tensor, ...]] = []
     writers: list[Instruction] = []
+    state = _state_buffers(program)
     for at, step in _computes(update, "adam_w"):
         gradient, decision = step.inputs[3:5]
         if step.outputs != step.inputs[:3]:
@@ -63,7 +64,7 @@ def _check_steps(program: Program, position: int, commit: Compute) -> list[Instr
             raise InvalidProgram(f"{name(step)} does not follow the commit")
         if _last_writer(gradient, update[position:at]):
             raise InvalidProgram(f"{name(step)} takes a gradient that has changed since the commit")
-        homes = [_home(tensor, update[:at]) for tensor in step.outputs]
+        homes = [t if t.buffer in state else _home(t, update[:at]) for t in step.outputs]
         copies = [(copy, home) for copy, home in zip(step.outputs, homes, strict=True) if copy != home]
         taken.append((*homes, gradient))
         writers += [step, *(_return_home(update, at, copy, home) for copy, home in copies)]
@@ -92,9 +93,7 @@ def _return_home(update: Sequence[Instruction], step: int, copy: Tensor, home: T
 
 
 def _check_writers(program: Program, commit: Compute, allowed: Sequence[Instruction]) -> None:
-    state = {
-        t.buffer for group in program.groups for t in (group.master, group.first_moment, group.second_moment)
-    }
+    state = _state_buffers(program)
     frozen = {group.weights.buffer for group in program.frozen}
     steps = set(map(id, allowed))
     for entry, instructions in program.entries.items():
@@ -107,6 +106,10 @@ def _check_writers(program: Program, commit: Compute, allowed: Sequence[Instruct
                     raise InvalidProgram(f"{name(instruction)} writes the settings")
     if _last_writer(program.ports.outcome, program.entries["update"]) is not commit:
         raise InvalidProgram("the outcome that the host reads is not the commit's")
+
+
+def _state_buffers(program: Program) -> set[int]:
+    return {t.buffer for g in program.groups for t in (g.master, g.first_moment, g.second_moment)}
 
 
 def _computes(instructions: Sequence[Instruction], operator: str) -> list[tuple[int, Compute]]:
