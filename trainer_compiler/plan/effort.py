@@ -10,7 +10,7 @@ from contextlib import contextmanager, suppress
 # One search makes no further attempt at a faster plan once it has handled so many.
 SEARCH_NODES = 100_000
 # After so many in all, a build plans nothing more for its report or for a refusal's remedies.
-BUILD_NODES = 200_000
+BUILD_NODES = 170_000
 
 
 class _Spent(Exception):

@@ -23,7 +23,7 @@ CLOSE = 3e-3
 # A program with no more binary variables than this is searched whole.
 SMALL = 64
 # With more than so many, a whole search takes seconds, and gains little on a solution this near the bound.
-_LARGE, _FAIR = 1000, 0.05
+_LARGE, FAIR = 1000, 0.05
 
 
 class LinearProgram:
@@ -50,25 +50,29 @@ class LinearProgram:
         relaxed: np.ndarray,
         close: float = CLOSE,
         is_hopeless: Callable[[], bool] = lambda: False,
+        fair: float = FAIR,
     ) -> np.ndarray | None:
         """Layers are alike, so a whole search drowns in equal solutions; but the relaxation settles almost
         every variable. The search therefore starts with those settled, and frees them only if it must.
 
         A whole search is slowest where there is nothing to find, so `is_hopeless` is asked before one.
+        A large program gets none if a solution is already within `fair` of the bound.
         """
         floors, limits = np.array(self.floors), np.array(self.limits)
         binary = np.arange(len(floors)) < self.binaries
         if np.count_nonzero(limits[binary]) <= SMALL:
             return self._run(objective, floors, limits, self.binaries, 100 * NODE_LIMIT)
         ones, zeros = binary & (relaxed > 1 - 1e-6), binary & (relaxed < 1e-6)
-        fair = (1 + _FAIR) * (objective @ relaxed)
+        enough = (1 + fair) * (objective @ relaxed)
         is_large, best = np.count_nonzero(limits[binary]) > _LARGE, None
         for low, high in (
             (np.where(ones, 1, floors), np.where(zeros, 0, limits)),
             (floors, np.where(zeros, 0, limits)),
             (floors, limits),
         ):
-            if high is limits and (is_hopeless() if best is None else is_large and objective @ best <= fair):
+            if high is limits and (
+                is_hopeless() if best is None else is_large and objective @ best <= enough
+            ):
                 break
             found = self._run(objective, low, high, self.binaries, NODE_LIMIT)
             if found is not None and (best is None or objective @ found < objective @ best):

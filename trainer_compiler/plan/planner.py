@@ -19,6 +19,8 @@ from trainer_compiler.plan.solver import any_within, leanest
 from trainer_compiler.spec import JobSpec
 
 _BUDGET_DIGITS = 4
+# In a larger graph, the solver can take a minute to find nothing so near the least memory.
+_MOST_NODES_FOR_A_RIVAL = 10_000
 
 
 class Planner:
@@ -65,6 +67,7 @@ class Planner:
         """The solver's least budget, which takes no new draft to find, and knows nothing of packing."""
         moved = (placement or self.placements.leanest(host_memory)).host_bytes
         problem = self.tightest(self.placements.leanest(0)).analysis.problem
+        self.effort.spend(len(problem.items))
         return leanest(problem, host_memory - moved).peak_bytes - moved
 
     @property
@@ -98,7 +101,8 @@ class Planner:
         best, host_memory = self.leanest, self.job.host_memory
         problem, placement = best.draft.analysis.problem, best.draft.shape.placement
         percent, host = 1, host_memory - placement.host_bytes
-        if rival := any_within(problem, leanest(problem, host).peak_bytes * 1002 // 1000, host):
+        least = leanest(problem, host).peak_bytes * 1002 // 1000
+        if best.draft.nodes <= _MOST_NODES_FOR_A_RIVAL and (rival := any_within(problem, least, host)):
             best = min(best, best.draft.realise(rival), key=lambda plan: plan.peak_bytes)
         while True:
             budget = rounded_up(best.peak_bytes, _BUDGET_DIGITS) * (100 - percent) // 100

@@ -54,7 +54,7 @@ class Block:
     rebuild_bytes: int = 0  # what is live on top of that if the block's input was dropped and is remade
 
 
-@dataclass(frozen=True)
+@dataclass(frozen=True, eq=False)
 class Problem:
     items: Mapping[str, Item]
     steps: Mapping[str, Recomputation]

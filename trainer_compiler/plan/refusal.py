@@ -65,7 +65,7 @@ def _offer(remedies: Sequence[str]) -> str:
 
 
 def _remedies(planner: Planner) -> list[str]:
-    """Any but a larger budget takes new plans to prove. One such is sought, and more if effort lasts."""
+    """Each takes new plans to prove. So after the first, others are sought only while effort lasts."""
     found: dict[_Remedy, str] = {}
     quickest_first = iter(sorted(_REMEDIES, key=lambda remedy: remedy in (_shared_rows, _shorter_rows)))
 
@@ -75,7 +75,7 @@ def _remedies(planner: Planner) -> list[str]:
         return bool(flag)
 
     for remedy in quickest_first:
-        if seek(remedy) and remedy is not _larger_budget:
+        if seek(remedy):
             break
     with planner.effort.while_it_lasts():
         for remedy in quickest_first:

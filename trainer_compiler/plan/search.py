@@ -4,6 +4,7 @@ from __future__ import annotations
 
 from collections.abc import Iterator
 from dataclasses import replace
+from itertools import islice
 from typing import TYPE_CHECKING
 
 from trainer_compiler.plan.draft import Draft, Plan, Shape
@@ -81,14 +82,16 @@ class Search:
         on_card, most = planner.placements.leanest(0), planner.placements.leanest(host_memory)
         if most == on_card or planner.least_estimate(host_memory) > budget:
             return None
+        fitting = []
         if planner.least_estimate(host_memory, on_card) <= _DOUBTFUL * budget:  # it may just fit without
             self._draft(planner.tightest(on_card).shape)
             if (lean := planner.leanest_with(host_memory, on_card)).peak_bytes <= budget:
-                return lean
+                fitting.append(lean)
         roomiest = self._draft(replace(planner.shapes[0], placement=on_card))
         estimator = planner.host_state_estimator(roomiest, round((1 - _PACKING_ROOM) * budget))
         plans = map(self.first_fit, dict.fromkeys((estimator.best_to_fit(host_memory), most)))
-        return next(filter(None, plans), None)
+        fitting += islice(filter(None, plans), 1)
+        return min(fitting, key=lambda plan: plan.step_seconds, default=None)
 
     def _with_more_state_in_host(self, plan: Plan) -> Plan | None:
         """Worth planning where the room that it frees spares more recomputation than the update loses."""
@@ -115,6 +118,8 @@ class Search:
             if problem.update_bytes > self._budget:
                 return
             solution = self._solve(draft)
+            if rung == 0 and not solution and self._is_hopeless(placement):
+                return
             if best and not (solution and solution.seconds < (1 - WORTHWHILE) * best[2].seconds):
                 break
             if solution:
@@ -125,6 +130,10 @@ class Search:
             yield best[1], best[2]
             for draft in self._ladder(placement, best[0] + 1):
                 yield draft, self._solve(draft)
+
+    def _is_hopeless(self, placement: Placement) -> bool:
+        """Where the tightest rung has no solution, those between need not be drafted."""
+        return self._solve(self._draft(self._planner.tightest(placement).shape)) is None
 
     def _deepened(self, plan: Plan) -> Plan:
         """Prefetches further ahead if the compute stream waits for others and that helps."""

@@ -2,14 +2,16 @@
 
 from __future__ import annotations
 
+import math
 from collections import defaultdict
 from collections.abc import Iterable
 from dataclasses import dataclass
+from functools import lru_cache
 
 import numpy as np
 
 from trainer_compiler.passes.rematerialise import Choice
-from trainer_compiler.plan.linear_program import CLOSE, LinearProgram, Terms
+from trainer_compiler.plan.linear_program import CLOSE, FAIR, LinearProgram, Terms
 from trainer_compiler.plan.problem import Problem
 
 # When memory is minimised, time only breaks ties.
@@ -48,6 +50,7 @@ def bound(problem: Problem, budget: int | None, host_bytes: int) -> Solution | N
     return _Formulation(problem, host_bytes).solve(budget, whole=False)
 
 
+@lru_cache(maxsize=32)
 def leanest(problem: Problem, host_bytes: int) -> Solution:
     """The choice that needs the least memory on the card, however slow."""
     solution = _Formulation(problem, host_bytes).solve(None)
@@ -96,6 +99,8 @@ class _Formulation(LinearProgram):
                 x,
                 LEAN_CLOSE if budget is None else close,
                 is_hopeless=lambda: budget is not None and budget < self._least_memory(),
+                # The bound on memory is too loose to say whether a whole search would find less.
+                fair=math.inf if budget is None else max(FAIR, close),
             )
         if x is None:
             return None

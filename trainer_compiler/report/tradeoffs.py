@@ -27,7 +27,7 @@ WORTH_ADVISING = 0.005
 _CLEARANCE = 1.025
 # A job that needs less than this share of its budget has no choice to make.
 _NEGLIGIBLE = 0.1
-# Emitting and checking a Program takes as long as packing it so many times.
+# Emitting and checking a Program takes as long as packing it so many times, and a node more for each launch.
 _EMITTING = 3
 _SPEED = "predicted_tokens_per_second"
 
@@ -124,7 +124,8 @@ class _OtherBuilds:
         return {"memory_budget": budget, "predicted_step_seconds": seconds, _SPEED: tokens / seconds}
 
     def _search(self, budget: int, host: int) -> Plan | None:
-        with self._planner.effort.while_it_lasts(reserved=_EMITTING * len(self._plan.training.graph.nodes)):
+        emitting = _EMITTING * len(self._plan.training.graph.nodes) + self._plan.draft.launches
+        with self._planner.effort.while_it_lasts(reserved=emitting):
             return self._planner.search(budget, host)
         self.is_cut_short = True
         return None

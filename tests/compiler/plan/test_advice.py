@@ -102,13 +102,12 @@ def test_a_card_of_ones_own_is_named_by_its_file(tmp_path):
     )
 
 
-def test_a_refusal_with_no_effort_left_gets_the_budget_and_one_other_remedy(monkeypatch):
+def test_a_refusal_with_no_effort_left_still_gets_one_remedy(monkeypatch):
     flags = SMALL | {"layers": 2, "seq_len": 2048}
     flags["memory_budget"] = Planner(job_of(**flags)).smallest.peak_bytes * 98 // 100
     every = list(remedies(refused(**flags)))
     monkeypatch.setattr(effort, "BUILD_NODES", 0)
-    budget, other = remedies(refused(**flags))
-    assert len(every) > 2 and budget == every[0] and other in every
+    assert len(every) > 2 and list(remedies(refused(**flags))) == every[:1]
 
 
 def test_no_budget_inside_the_reserve_is_offered():
