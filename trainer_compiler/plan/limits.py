@@ -11,6 +11,8 @@ from trainer_compiler.spec import JobSpec
 from trainer_runtime.errors import UserError
 
 MOST_PLANNED_LAYERS = 160
+# In the training graph, at its roomiest tiles. Every bundled model is within it, whatever the flags.
+MOST_NODES = 10_000
 # In a micro-step. Attention's backward pass launches kernels in proportion to the square of the row's length.
 MOST_LAUNCHES = 100_000
 

@@ -12,7 +12,7 @@ from trainer_compiler.plan.cost import CostModel
 from trainer_compiler.plan.draft import Draft, Plan, Shape, shapes_for
 from trainer_compiler.plan.effort import Effort
 from trainer_compiler.plan.host_state import HostStateEstimator
-from trainer_compiler.plan.limits import require_few_layers
+from trainer_compiler.plan.limits import MOST_NODES, require_few_layers
 from trainer_compiler.plan.placement import Placement, Placements
 from trainer_compiler.plan.search import Search
 from trainer_compiler.plan.solver import any_within, leanest
@@ -46,9 +46,9 @@ class Planner:
         return self._drafts[shape]
 
     def fastest(self) -> Plan | None:
-        """None if nothing fits, or the row is too long."""
+        """None if nothing fits, or the job is beyond a limit."""
         budget = self.job.memory_budget
-        if self.is_too_long:
+        if self.is_too_large or self.is_too_long:
             return None
         plan = self.search(budget, self.job.host_memory)
         if plan is None:
@@ -69,6 +69,18 @@ class Planner:
         problem = self.tightest(self.placements.leanest(0)).analysis.problem
         self.effort.spend(len(problem.items))
         return leanest(problem, host_memory - moved).peak_bytes - moved
+
+    @property
+    def is_too_large(self) -> bool:
+        return self.draft(self.shapes[0]).nodes > MOST_NODES
+
+    @property
+    def leanest_builds(self) -> bool:
+        """Whether `leanest` fits, in a job within the limits. Its tight shape mostly shows that already."""
+        draft = self.leanest.draft
+        if self.leanest.peak_bytes > self.job.memory_budget or draft.launches_too_many:
+            return False
+        return draft.nodes <= MOST_NODES or not self.is_too_large
 
     @property
     def is_too_long(self) -> bool:

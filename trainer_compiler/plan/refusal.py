@@ -14,9 +14,10 @@ from typing import Any
 from trainer_compiler.ops.launch.implementation import round_up
 from trainer_compiler.plan.amounts import as_flag, rounded_up
 from trainer_compiler.plan.draft import Plan
-from trainer_compiler.plan.limits import MOST_LAUNCHES
+from trainer_compiler.plan.limits import MOST_LAUNCHES, MOST_NODES
 from trainer_compiler.plan.planner import Planner
 from trainer_compiler.plan.storage import Storage
+from trainer_compiler.spec import JobSpec
 from trainer_compiler.spec.job import format_size
 from trainer_compiler.spec.long_rows import context_degrees
 from trainer_runtime.errors import UserError
@@ -35,6 +36,11 @@ _Remedy = Callable[[Planner], str | None]
 def refuse(planner: Planner) -> UserError:
     job = planner.job
     subject = f"{job.model.name} on {job.gpus} at {job.seq_len:,} tokens"
+    if planner.is_too_large:
+        return UserError(
+            f"{subject} has {planner.draft(planner.shapes[0]).nodes:,} operators in a step, and the planner "
+            f"takes at most {MOST_NODES:,}. {_advice_for_a_large_graph(job)}"
+        )
     if planner.is_too_long:
         return UserError(
             f"{subject} would launch {planner.draft(planner.shapes[0]).launches:,} kernels a step, and a "
@@ -55,6 +61,18 @@ def _advice(planner: Planner) -> str:
     return "Use a smaller model."
 
 
+def _advice_for_a_large_graph(job: JobSpec) -> str:
+    adding_operators = {
+        f"--precision {job.precision}": job.uses_fp8,
+        "--lora-r": job.lora_r,
+        "--context-parallel": job.context_parallel > 1,
+        "--share-prefixes": job.expanded_len > job.seq_len,
+        "--no-fusion": not job.fusion,
+    }
+    used = ", ".join(flag for flag, is_used in adding_operators.items() if is_used)
+    return f"Use a model with fewer layers{f', or leave out one or more of: {used}' if used else ''}."
+
+
 def _advice_for_a_long_row(planner: Planner) -> str:
     remedies = [flags for remedy in (_shared_rows, _rows_with_fewer_launches) if (flags := remedy(planner))]
     return _offer(remedies) if remedies else "Use a smaller model and a shorter row."
@@ -67,18 +85,22 @@ def _offer(remedies: Sequence[str]) -> str:
 def _remedies(planner: Planner) -> list[str]:
     """Each takes new plans to prove. So after the first, others are sought only while effort lasts."""
     found: dict[_Remedy, str] = {}
-    quickest_first = iter(sorted(_REMEDIES, key=lambda remedy: remedy in (_shared_rows, _shorter_rows)))
+    # These take several plans each, so they wait, unless a long row is what the user is after.
+    slow = (
+        (_shorter_rows,) if planner.job.seq_len > planner.job.model.seq_len else (_shorter_rows, _shared_rows)
+    )
+    in_turn = iter(sorted(_REMEDIES, key=lambda remedy: remedy in slow))
 
     def seek(remedy: _Remedy) -> bool:
         if flag := remedy(planner):
             found[remedy] = flag
         return bool(flag)
 
-    for remedy in quickest_first:
+    for remedy in in_turn:
         if seek(remedy):
             break
     with planner.effort.while_it_lasts():
-        for remedy in quickest_first:
+        for remedy in in_turn:
             seek(remedy)
     return [found[remedy] for remedy in _REMEDIES if remedy in found]
 
@@ -111,9 +133,7 @@ def _least_degree(planner: Planner) -> int | None:
 
     def fits(degree: int) -> bool:
         shared = _changed(planner, context_parallel=degree)
-        if planner.is_too_long and shared.is_too_long:
-            return False
-        return shared.leanest.peak_bytes <= job.memory_budget and not shared.leanest.draft.launches_too_many
+        return not (planner.is_too_long and shared.is_too_long) and shared.leanest_builds
 
     degrees = [
         degree
@@ -195,8 +215,7 @@ def _adapters(planner: Planner) -> str | None:
     job = planner.job
     if job.lora_r or job.freeze or job.model.added_tokens or job.model.hidden_size < _USUAL_LORA_R:
         return None
-    fits = _changed(planner, lora_r=_USUAL_LORA_R).leanest.peak_bytes <= job.memory_budget
-    return f"--lora-r {_USUAL_LORA_R}" if fits else None
+    return f"--lora-r {_USUAL_LORA_R}" if _changed(planner, lora_r=_USUAL_LORA_R).leanest_builds else None
 
 
 # Each gives a flag that makes the job fit by itself, or None. The cheapest for the user come first.
@@ -216,17 +235,17 @@ def _changed(planner: Planner, **changes: Any) -> Planner:
 
 def _fitting(planner: Planner, setting: str, next_guess: Callable[[Plan], int | None]) -> Iterator[int]:
     """Values of a setting that fit. Each guess scales the bytes that depend on it, so few are needed."""
-    plan, tried = planner.leanest, {getattr(planner.job, setting)}
+    tried = {getattr(planner.job, setting)}
     for remaining in reversed(range(SEARCH_STEPS + 1)):
-        value, guess = getattr(plan.job, setting), next_guess(plan)
-        if plan.peak_bytes <= plan.job.memory_budget:
+        value, guess = getattr(planner.job, setting), next_guess(planner.leanest)
+        if planner.leanest_builds:
             yield value
             if guess and abs(guess - value) <= NEAR * value:
                 return
         if guess is None or guess in tried or not remaining:
             return
         tried.add(guess)
-        plan = _changed(planner, **{setting: guess}).leanest
+        planner = _changed(planner, **{setting: guess})
 
 
 def _bytes_at_peak(plan: Plan, counts: Callable[[Storage], bool]) -> int:

@@ -14,7 +14,7 @@ from tests.support.reports import compile_report
 from trainer_compiler import stages
 from trainer_compiler.assets import HARDWARE_SPECS
 from trainer_compiler.pipeline import compile_job
-from trainer_compiler.plan import draft, effort, refusal, search
+from trainer_compiler.plan import draft, effort, planner, refusal, search
 from trainer_compiler.plan.planner import Planner
 from trainer_compiler.report import wording
 from trainer_compiler.report.page import render_page
@@ -143,6 +143,17 @@ def test_a_row_that_launches_too_many_kernels_is_refused_with_one_that_builds(mo
     compiled = compile_job(job_of(**flags | change))
     launches = sum(len(getattr(item, "calls", ())) for item in compiled.program.entries["micro_step"])
     assert 100 < launches <= 450 and change["seq_len"] >= 32768
+
+
+def test_too_large_a_graph_is_refused_and_is_never_a_remedy(monkeypatch):
+    flags = {"model": "qwen3-8b", "gpus": "1xRTX4090", "layers": 2, "seq_len": 1024}
+    plain = Planner(job_of(**flags))
+    for module in (planner, refusal):
+        monkeypatch.setattr(module, "MOST_NODES", plain.draft(plain.shapes[0]).nodes)
+    with pytest.raises(UserError, match=r"operators in a step.* more of: --precision fp8, --lora-r\.$"):
+        compile_job(job_of(**flags, precision="fp8", lora_r=32))
+    offered = assert_remedies_work(flags)
+    assert "host_memory" in offered and "lora_r" not in offered
 
 
 def test_too_many_layers_are_refused_before_any_work():
