@@ -53,9 +53,14 @@ def rehearse_ours(model: str, build_flags: Sequence[str], steps: int) -> Result:
 def train_ours(
     model: str, build_flags: Sequence[str], train_flags: Sequence[str], warm_up: int = 1
 ) -> Result:
+    with tempfile.TemporaryDirectory() as scratch:
+        return train_package(_build(model, build_flags, Path(scratch)), train_flags, warm_up)
+
+
+def train_package(package: Path, train_flags: Sequence[str], warm_up: int) -> Result:
     """The trained model passes through the temporary folder, and is not kept."""
     with tempfile.TemporaryDirectory() as scratch:
-        package, output = _build(model, build_flags, Path(scratch)), OutputFolder(Path(scratch, "run"))
+        output = OutputFolder(Path(scratch, "run"))
         run_python(package, "train", *train_flags, "--save-steps=0", f"--output-dir={output.path}")
         return summarise(read_records(output.metrics), warm_up)
 

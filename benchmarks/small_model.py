@@ -10,6 +10,7 @@ Tokens per second are the median over the updates after the warm-up, and count n
 import json
 import multiprocessing
 from concurrent.futures import ProcessPoolExecutor
+from pathlib import Path
 
 import click
 
@@ -50,6 +51,12 @@ def train_transformers(spec: ModelSpec, data: Packing, kind: str, max_steps: int
 @click.option("--layers", type=int, metavar="N", help="The first N layers only.")
 @click.option("--warm-up", type=click.IntRange(min=1), default=5, show_default=True, help="Updates untimed.")
 @click.option("--steps", type=click.IntRange(min=1), default=30, show_default=True, help="Updates timed.")
+@click.option(
+    "--against",
+    type=click.Path(exists=True, file_okay=False, path_type=Path),
+    metavar="PACKAGE",
+    help="Also train this package of the same job, such as one that an earlier version built.",
+)
 def small_model(
     data: tuple[str, ...],
     tokenizer: str | None,
@@ -59,6 +66,7 @@ def small_model(
     layers: int | None,
     warm_up: int,
     steps: int,
+    against: Path | None,
 ) -> None:
     spec, (ranks, card) = processes.load_hybrid(model, layers), parse_gpus(gpus)
     if ranks > 1:
@@ -76,6 +84,8 @@ def small_model(
     ours = processes.train_ours(model, as_flags(gpus=gpus, seq_len=seq_len, layers=layers), training, warm_up)
 
     results = {"transformers": theirs, "Ours": ours}
+    if against:
+        results[f"The package {against}"] = processes.train_package(against, training, warm_up)
     processes.add_ratios(results, "transformers", "tokens_per_second")
     processes.print_table(
         [f"{spec.name}, rows of {seq_len:,}, on {theirs['card']}", "Tokens/s", "Ratio"],

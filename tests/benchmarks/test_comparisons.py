@@ -9,7 +9,7 @@ import pytest
 from benchmarks.headline import headline
 from benchmarks.processes import summarise
 from tests.support import oracle
-from tests.support.models import random_model, run_python
+from tests.support.models import build_package, random_model, run_python
 from trainer_runtime.data import load_corpus
 from trainer_runtime.errors import UserError
 
@@ -74,12 +74,22 @@ def test_chats_are_rehearsed_without_sharing_and_with_it(request, tmp_path):
 
 
 @pytest.mark.slow
-def test_small_model_names_its_kernels(request, documents):
+def test_small_model_names_its_kernels_and_trains_another_package_on_the_same_rows(
+    request, tmp_path, documents
+):
     sizes = ["--model=tiny-hybrid", "--gpus=cpu", "--seq-len=32", "--warm-up=1", "--steps=2"]
-    finished = run_benchmark(request, "small_model", "--data", documents, *sizes)
-    theirs, ours = results_of(finished)
-    assert theirs["step"] == ours["step"] == 3
+    package = build_package("tiny-hybrid", tmp_path / "package", seq_len=32)
+    finished = run_benchmark(request, "small_model", "--data", documents, "--against", package, *sizes)
+    theirs, ours, other = results_of(finished)
+    assert theirs["step"] == ours["step"] == 3 and other["loss"] == ours["loss"]
     assert "delta_rule: plain PyTorch" in finished.stdout
+
+
+@pytest.mark.slow
+def test_planning_builds_each_drawn_job(request):
+    sizes = ["--model=tiny-hybrid", "--gpus=2xH100", "--seq-len=256", "--jobs=2"]
+    _, _, *rows = run_benchmark(request, "planning", *sizes).stdout.splitlines()
+    assert [row.split("|")[3].strip() for row in rows] == ["Plan", "Plan"]
 
 
 @pytest.mark.parametrize(
