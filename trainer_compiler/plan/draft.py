@@ -62,6 +62,7 @@ class Draft:
         """`lowered` is that of a draft which differs only in its prefetch depth."""
         self.job, self.model, self.cost, self.shape = job, model, cost, shape
         self._effort = effort or Effort()
+        self._effort.spend(0)  # abandons the draft before it is lowered, if nothing is left
         # Fusion is priced by predictions alone: a tuned time against an untuned one would decide by noise.
         tiles, price = {LOSS: shape.head_tile, MLP: shape.mlp_tile}, CostModel(job).seconds
         self.lowered: Lowered = lowered or lower(model, job, tiles, shape.workspace_bytes, price)

@@ -8,9 +8,9 @@ from contextlib import contextmanager, suppress
 
 # Lowering or packing 5,000 nodes takes about a second. So does solving for as many values.
 # One search makes no further attempt at a faster plan once it has handled so many.
-SEARCH_NODES = 100_000
+SEARCH_NODES = 80_000
 # After so many in all, a build plans nothing more for its report or for a refusal's remedies.
-BUILD_NODES = 170_000
+BUILD_NODES = 130_000
 
 
 class _Spent(Exception):
@@ -24,6 +24,10 @@ class Effort:
         self.nodes = 0
         self._limit = math.inf
 
+    @property
+    def is_spent(self) -> bool:
+        return self.nodes > BUILD_NODES
+
     def spend(self, nodes: int) -> None:
         self.nodes += nodes
         if self.nodes > self._limit:
@@ -32,9 +36,9 @@ class Effort:
     @contextmanager
     def while_it_lasts(self, reserved: int = 0) -> Iterator[None]:
         """Abandons its block as soon as the build has no effort left, apart from `reserved` nodes."""
-        self._limit = BUILD_NODES - reserved
+        outer, self._limit = self._limit, BUILD_NODES - reserved
         try:
             with suppress(_Spent):
                 yield
         finally:
-            self._limit = math.inf
+            self._limit = outer

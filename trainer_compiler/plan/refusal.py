@@ -8,6 +8,7 @@ from __future__ import annotations
 import math
 import shlex
 from collections.abc import Callable, Iterator, Sequence
+from contextlib import nullcontext
 from dataclasses import replace
 from typing import Any
 
@@ -53,7 +54,7 @@ def refuse(planner: Planner) -> UserError:
 
 
 def _advice(planner: Planner) -> str:
-    if remedies := list(_remedies(planner)):
+    if remedies := _remedies(planner):
         return _offer(remedies)
     short = round_up(_SHORT_ROW, planner.job.row_multiple)
     if planner.job.seq_len > short and (gpus := _more_gpus(_changed(planner, seq_len=short))):
@@ -74,7 +75,7 @@ def _advice_for_a_large_graph(job: JobSpec) -> str:
 
 
 def _advice_for_a_long_row(planner: Planner) -> str:
-    remedies = [flags for remedy in (_shared_rows, _rows_with_fewer_launches) if (flags := remedy(planner))]
+    remedies = list(_seek(planner, (_shared_rows, _rows_with_fewer_launches)).values())
     return _offer(remedies) if remedies else "Use a smaller model and a shorter row."
 
 
@@ -83,26 +84,21 @@ def _offer(remedies: Sequence[str]) -> str:
 
 
 def _remedies(planner: Planner) -> list[str]:
-    """Each takes new plans to prove. So after the first, others are sought only while effort lasts."""
-    found: dict[_Remedy, str] = {}
+    job = planner.job
     # These take several plans each, so they wait, unless a long row is what the user is after.
-    slow = (
-        (_shorter_rows,) if planner.job.seq_len > planner.job.model.seq_len else (_shorter_rows, _shared_rows)
-    )
-    in_turn = iter(sorted(_REMEDIES, key=lambda remedy: remedy in slow))
-
-    def seek(remedy: _Remedy) -> bool:
-        if flag := remedy(planner):
-            found[remedy] = flag
-        return bool(flag)
-
-    for remedy in in_turn:
-        if seek(remedy):
-            break
-    with planner.effort.while_it_lasts():
-        for remedy in in_turn:
-            seek(remedy)
+    slow = (_shorter_rows,) if job.seq_len > job.model.seq_len else (_shorter_rows, _shared_rows)
+    found = _seek(planner, sorted(_REMEDIES, key=lambda remedy: remedy in slow))
     return [found[remedy] for remedy in _REMEDIES if remedy in found]
+
+
+def _seek(planner: Planner, remedies: Sequence[_Remedy]) -> dict[_Remedy, str]:
+    """Each takes new plans to prove. So after the first that works, others are tried while effort lasts."""
+    found: dict[_Remedy, str] = {}
+    for remedy in remedies:
+        with planner.effort.while_it_lasts() if found else nullcontext():
+            if flag := remedy(planner):
+                found[remedy] = flag
+    return found
 
 
 def _rows_with_fewer_launches(planner: Planner) -> str | None:
@@ -143,7 +139,9 @@ def _least_degree(planner: Planner) -> int | None:
     ]
     if not degrees or not fits(degrees[-1]):
         return None
-    return next(filter(fits, degrees[:-1]), degrees[-1])
+    with planner.effort.while_it_lasts():
+        return next(filter(fits, degrees[:-1]), degrees[-1])
+    return degrees[-1]
 
 
 def _larger_budget(planner: Planner) -> str | None:
@@ -240,7 +238,7 @@ def _fitting(planner: Planner, setting: str, next_guess: Callable[[Plan], int | 
         value, guess = getattr(planner.job, setting), next_guess(planner.leanest)
         if planner.leanest_builds:
             yield value
-            if guess and abs(guess - value) <= NEAR * value:
+            if planner.effort.is_spent or (guess and abs(guess - value) <= NEAR * value):
                 return
         if guess is None or guess in tried or not remaining:
             return
