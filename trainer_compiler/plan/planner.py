@@ -45,6 +45,11 @@ class Planner:
             self._drafts[shape] = Draft(self.job, model, self.cost, shape, self.effort, lowered)
         return self._drafts[shape]
 
+    @property
+    def roomiest(self) -> Draft:
+        """With all state on the card. The limits on a job's size apply to this draft."""
+        return self.draft(self.shapes[0])
+
     def fastest(self) -> Plan | None:
         """None if nothing fits, or the job is beyond a limit."""
         budget = self.job.memory_budget
@@ -72,7 +77,7 @@ class Planner:
 
     @property
     def is_too_large(self) -> bool:
-        return self.draft(self.shapes[0]).nodes > MOST_NODES
+        return self.roomiest.nodes > MOST_NODES
 
     @property
     def leanest_builds(self) -> bool:
@@ -85,7 +90,7 @@ class Planner:
     @property
     def is_too_long(self) -> bool:
         """Whether even the roomiest shape, which launches the fewest kernels, launches too many."""
-        return self.draft(self.shapes[0]).launches_too_many
+        return self.roomiest.launches_too_many
 
     @cached_property
     def leanest(self) -> Plan:

@@ -39,12 +39,12 @@ def refuse(planner: Planner) -> UserError:
     subject = f"{job.model.name} on {job.gpus} at {job.seq_len:,} tokens"
     if planner.is_too_large:
         return UserError(
-            f"{subject} has {planner.draft(planner.shapes[0]).nodes:,} operators in a step, and the planner "
+            f"{subject} has {planner.roomiest.nodes:,} operators in a step, and the planner "
             f"takes at most {MOST_NODES:,}. {_advice_for_a_large_graph(job)}"
         )
     if planner.is_too_long:
         return UserError(
-            f"{subject} would launch {planner.draft(planner.shapes[0]).launches:,} kernels a step, and a "
+            f"{subject} would launch {planner.roomiest.launches:,} kernels a step, and a "
             f"build takes at most {MOST_LAUNCHES:,}. {_advice_for_a_long_row(planner)}"
         )
     return UserError(
@@ -104,10 +104,10 @@ def _seek(planner: Planner, remedies: Sequence[_Remedy]) -> dict[_Remedy, str]:
 def _rows_with_fewer_launches(planner: Planner) -> str | None:
     while planner.is_too_long:
         # Launches grow with the square of the length, or faster.
-        excess = planner.draft(planner.shapes[0]).launches / MOST_LAUNCHES
+        excess = planner.roomiest.launches / MOST_LAUNCHES
         seq_len = 2 ** int(math.log2(planner.job.seq_len / math.sqrt(excess)))
         planner = _changed(planner, seq_len=seq_len - seq_len % planner.job.row_multiple)
-    if planner.leanest.peak_bytes <= planner.job.memory_budget:
+    if planner.leanest_builds:
         return f"--seq-len {planner.job.seq_len}"
     return _shorter_rows(planner)
 

@@ -135,7 +135,7 @@ class _OtherBuilds:
 
         Below that the planner must drop inputs or shrink tiles, and a search takes many times as long.
         """
-        problem = self._planner.draft(self._planner.shapes[0]).analysis.problem
+        problem = self._planner.roomiest.analysis.problem
         relaxed = bound(problem, None, host)
         assert relaxed is not None, "some amount of memory is always enough"
         inputs = [item for item in problem.items.values() if item.crosses]
