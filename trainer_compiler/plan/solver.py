@@ -6,7 +6,7 @@ import math
 from collections import defaultdict
 from collections.abc import Iterable
 from dataclasses import dataclass
-from functools import lru_cache
+from weakref import WeakKeyDictionary
 
 import numpy as np
 
@@ -35,6 +35,10 @@ class Solution:
     host_bytes: int
 
 
+# By host bytes. A search asks for these again and again, and they are forgotten with their problem.
+_LEANEST: WeakKeyDictionary[Problem, dict[int, Solution]] = WeakKeyDictionary()
+
+
 def fastest(problem: Problem, budget: int, host_bytes: int) -> Solution | None:
     """The choice with the shortest predicted step within the budget, or None if no choice fits."""
     return _Formulation(problem, host_bytes).solve(budget)
@@ -50,12 +54,14 @@ def bound(problem: Problem, budget: int | None, host_bytes: int) -> Solution | N
     return _Formulation(problem, host_bytes).solve(budget, whole=False)
 
 
-@lru_cache(maxsize=32)
 def leanest(problem: Problem, host_bytes: int) -> Solution:
     """The choice that needs the least memory on the card, however slow."""
-    solution = _Formulation(problem, host_bytes).solve(None)
-    assert solution is not None, "keeping everything is always a solution"
-    return solution
+    known = _LEANEST.setdefault(problem, {})
+    if host_bytes not in known:
+        solution = _Formulation(problem, host_bytes).solve(None)
+        assert solution is not None, "keeping everything is always a solution"
+        known[host_bytes] = solution
+    return known[host_bytes]
 
 
 class _Formulation(LinearProgram):

@@ -1,7 +1,9 @@
 """The mixed-integer program against brute force, with the rules written out a second time."""
 
+import gc
 import itertools
 import random
+import weakref
 
 import numpy as np
 import pytest
@@ -99,6 +101,16 @@ def test_the_solver_finds_what_brute_force_finds(seed, monkeypatch):
     assert len(outcomes) > 3, "the budgets must matter"
     least = min(peak for _, peak, parked in everything if not parked)
     assert peak_and_host_bytes(problem, solver.leanest(problem, 0).choices)[0] == least
+
+
+def test_the_leanest_choice_is_remembered_only_while_its_problem_lives():
+    problem = random_problem(random.Random(0))
+    assert solver.leanest(problem, 0) is solver.leanest(problem, 0)
+    assert solver.leanest(problem, 900) is not solver.leanest(problem, 0)
+    reference = weakref.ref(problem)
+    del problem
+    gc.collect()
+    assert reference() is None
 
 
 @pytest.mark.parametrize("is_hopeless", [False, True])
