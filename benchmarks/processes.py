@@ -5,7 +5,8 @@ import statistics
 import subprocess
 import sys
 import tempfile
-from collections.abc import Iterable, Sequence
+from collections.abc import Iterable, Iterator, Mapping, Sequence
+from contextlib import contextmanager
 from pathlib import Path
 from typing import Any
 
@@ -46,15 +47,15 @@ def run_for_result(*arguments: object) -> Result:
 
 
 def rehearse_ours(model: str, build_flags: Sequence[str], steps: int) -> Result:
-    with tempfile.TemporaryDirectory() as scratch:
-        return run_for_result(_build(model, build_flags, Path(scratch)), "rehearse", f"--steps={steps}")
+    with built(model, build_flags) as package:
+        return run_for_result(package, "rehearse", f"--steps={steps}")
 
 
 def train_ours(
     model: str, build_flags: Sequence[str], train_flags: Sequence[str], warm_up: int = 1
 ) -> Result:
-    with tempfile.TemporaryDirectory() as scratch:
-        return train_package(_build(model, build_flags, Path(scratch)), train_flags, warm_up)
+    with built(model, build_flags) as package:
+        return train_package(package, train_flags, warm_up)
 
 
 def train_package(package: Path, train_flags: Sequence[str], warm_up: int) -> Result:
@@ -65,9 +66,28 @@ def train_package(package: Path, train_flags: Sequence[str], warm_up: int) -> Re
         return summarise(read_records(output.metrics), warm_up)
 
 
-def _build(model: str, flags: Sequence[str], scratch: Path) -> Path:
-    run_python("-m", "trainer_compiler", "build", *flags, "-o", scratch / "trainer", "--", model)
-    return scratch / "trainer"
+def train_in_turns(
+    packages: Mapping[str, Path], train_flags: Sequence[str], warm_up: int, turns: int
+) -> dict[str, Result]:
+    """Each one's speed is the median of its turns. The order reverses every time, as a card warms up."""
+    runs: dict[str, list[Result]] = {name: [] for name in packages}
+    for turn in range(turns):
+        for name in list(packages)[:: -1 if turn % 2 else 1]:
+            runs[name].append(train_package(packages[name], train_flags, warm_up))
+    results = {}
+    for name, own in runs.items():
+        speeds = [run["tokens_per_second"] for run in own]
+        results[name] = own[0] | {"tokens_per_second": statistics.median(speeds), "each_turn": speeds}
+    return results
+
+
+@contextmanager
+def built(model: str, flags: Sequence[str]) -> Iterator[Path]:
+    """A package in a temporary folder."""
+    with tempfile.TemporaryDirectory() as scratch:
+        package = Path(scratch, "trainer")
+        run_python("-m", "trainer_compiler", "build", *flags, "-o", package, "--", model)
+        yield package
 
 
 def summarise(records: Iterable[Result], warm_up: int = 1) -> Result:

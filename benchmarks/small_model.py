@@ -2,6 +2,7 @@
 
 Both start from random weights and take the same packed rows, with fp32 master weights and fused AdamW.
 Tokens per second are the median over the updates after the warm-up, and count no padding.
+Ratios are to the table's first row.
 
 \b
     python -m benchmarks.small_model --data chats.jsonl --tokenizer HuggingFaceTB/SmolLM2-135M-Instruct
@@ -22,6 +23,8 @@ from trainer_runtime.errors import UserError
 from trainer_runtime.system.commands import run_command
 from trainer_runtime.training.options import TrainingOptions
 from trainer_runtime.weights.hub import SIDE_FILES, model_folder
+
+_PEER = "transformers"
 
 
 def train_transformers(spec: ModelSpec, data: Packing, kind: str, max_steps: int, warm_up: int) -> Result:
@@ -57,6 +60,8 @@ def train_transformers(spec: ModelSpec, data: Packing, kind: str, max_steps: int
     metavar="PACKAGE",
     help="Also train this package of the same job, such as one that an earlier version built.",
 )
+@click.option("--turns", type=click.IntRange(min=1), default=1, show_default=True, help="Runs of a package.")
+@click.option("--without-transformers", is_flag=True, help="Its kernels take minutes to compile.")
 def small_model(
     data: tuple[str, ...],
     tokenizer: str | None,
@@ -66,34 +71,42 @@ def small_model(
     layers: int | None,
     warm_up: int,
     steps: int,
-    against: Path | None,
+    against: Path | None = None,
+    turns: int = 1,
+    without_transformers: bool = False,
 ) -> None:
     spec, (ranks, card) = processes.load_hybrid(model, layers), parse_gpus(gpus)
     if ranks > 1:
         raise UserError("This benchmark is for one GPU. Name only the card, or run benchmarks.headline.")
     seq_len, max_steps = seq_len or spec.seq_len, warm_up + steps
     folder = model_folder(tokenizer, SIDE_FILES) if tokenizer else None
-    packing = load_corpus(data, folder, seq_len=seq_len, vocab_size=spec.vocab_size).pack(shuffle=True)
-
-    # A process of its own, so that PyTorch has left the card before our turn.
-    with ProcessPoolExecutor(1, multiprocessing.get_context("spawn")) as pool:
-        kind = "cpu" if card.is_cpu else "cuda"
-        theirs = pool.submit(train_transformers, spec, packing, kind, max_steps, warm_up).result()
+    results: dict[str, Result] = {}
+    if not without_transformers:
+        packing = load_corpus(data, folder, seq_len=seq_len, vocab_size=spec.vocab_size).pack(shuffle=True)
+        # A process of its own, so that PyTorch has left the card before our turn.
+        with ProcessPoolExecutor(1, multiprocessing.get_context("spawn")) as pool:
+            kind = "cpu" if card.is_cpu else "cuda"
+            results[_PEER] = pool.submit(train_transformers, spec, packing, kind, max_steps, warm_up).result()
     training = ["--from-scratch", "--skip-check", *as_flags(model=folder, max_steps=max_steps)]
     training += [f"--data={path}" for path in data]
-    ours = processes.train_ours(model, as_flags(gpus=gpus, seq_len=seq_len, layers=layers), training, warm_up)
+    others = {f"The package {against}": against} if against else {}
+    with processes.built(model, as_flags(gpus=gpus, seq_len=seq_len, layers=layers)) as package:
+        results |= processes.train_in_turns({**others, "Ours": package}, training, warm_up, turns)
 
-    results = {"transformers": theirs, "Ours": ours}
-    if against:
-        results[f"The package {against}"] = processes.train_package(against, training, warm_up)
-    processes.add_ratios(results, "transformers", "tokens_per_second")
+    processes.add_ratios(results, next(iter(results)), "tokens_per_second")
+    place = results.get(_PEER, {}).get("card", card.name)
+    _print_results(f"{spec.name}, rows of {seq_len:,}, on {place}", results)
+
+
+def _print_results(title: str, results: dict[str, Result]) -> None:
     processes.print_table(
-        [f"{spec.name}, rows of {seq_len:,}, on {theirs['card']}", "Tokens/s", "Ratio"],
+        [title, "Tokens/s", "Ratio"],
         ([name, f"{r['tokens_per_second']:,.0f}", f"{r['ratio']:.3f}x"] for name, r in results.items()),
     )
-    click.echo(f"\ntransformers {theirs['version']} ran its own norms, MLP and head, and these kernels:")
-    for operator, source in theirs["kernels"].items():
-        click.echo(f"  {operator}: {source}")
+    if theirs := results.get(_PEER):
+        click.echo(f"\ntransformers {theirs['version']} ran its own norms, MLP and head, and these kernels:")
+        for operator, source in theirs["kernels"].items():
+            click.echo(f"  {operator}: {source}")
     click.echo(json.dumps(results))
 
 

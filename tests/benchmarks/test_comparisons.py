@@ -6,6 +6,7 @@ import os
 import numpy as np
 import pytest
 
+from benchmarks import processes
 from benchmarks.headline import headline
 from benchmarks.processes import summarise
 from tests.support import oracle
@@ -80,9 +81,32 @@ def test_small_model_names_its_kernels_and_trains_another_package_on_the_same_ro
     sizes = ["--model=tiny-hybrid", "--gpus=cpu", "--seq-len=32", "--warm-up=1", "--steps=2"]
     package = build_package("tiny-hybrid", tmp_path / "package", seq_len=32)
     finished = run_benchmark(request, "small_model", "--data", documents, "--against", package, *sizes)
-    theirs, ours, other = results_of(finished)
+    theirs, other, ours = results_of(finished)
     assert theirs["step"] == ours["step"] == 3 and other["loss"] == ours["loss"]
     assert "delta_rule: plain PyTorch" in finished.stdout
+
+
+@pytest.mark.slow
+def test_small_model_without_transformers_is_set_against_the_other_package(request, tmp_path, documents):
+    sizes = ["--model=tiny-hybrid", "--gpus=cpu", "--seq-len=32", "--warm-up=1", "--steps=2", "--turns=2"]
+    package = build_package("tiny-hybrid", tmp_path / "package", seq_len=32)
+    flags = ["--data", documents, "--against", package, "--without-transformers"]
+    other, ours = results_of(run_benchmark(request, "small_model", *flags, *sizes))
+    assert len(ours["each_turn"]) == len(other["each_turn"]) == 2
+    assert ours["ratio"] == pytest.approx(sum(ours["each_turn"]) / sum(other["each_turn"]))
+
+
+def test_packages_take_turns_in_reversing_order(monkeypatch):
+    order, speeds = [], {"a": iter([10, 90, 20]), "b": iter([5, 1, 3])}
+
+    def train(package, flags, warm_up):
+        order.append(package)
+        return {"tokens_per_second": next(speeds[package])}
+
+    monkeypatch.setattr(processes, "train_package", train)
+    results = processes.train_in_turns({"first": "a", "second": "b"}, [], 1, turns=3)
+    assert "".join(order) == "abbaab"
+    assert [result["tokens_per_second"] for result in results.values()] == [20, 3]
 
 
 @pytest.mark.slow
