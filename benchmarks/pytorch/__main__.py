@@ -154,5 +154,16 @@ def train(
         dist.destroy_process_group()
 
 
+def _main() -> None:
+    try:
+        run_command(baseline, "python -m benchmarks.pytorch")
+    except SystemExit as ending:
+        if "RANK" in os.environ and not torch.cuda.is_initialized():
+            # Gloo's workers outlive a sharded model's group. One that releases its last tensor
+            # while Python shuts down aborts the process. The output has been flushed.
+            os._exit(int(ending.code or 0))
+        raise
+
+
 if __name__ == "__main__":
-    run_command(baseline, "python -m benchmarks.pytorch")
+    _main()

@@ -2,6 +2,7 @@
 
 import json
 import os
+import sys
 
 import numpy as np
 import pytest
@@ -49,6 +50,37 @@ def test_torchrun_reaches_our_trainers_losses(request, tmp_path, documents):
     held_out = load_corpus([documents], None, seq_len=32, vocab_size=101).split(0.3)[1].pack(shuffle=False)
     untrained = oracle.backward(model, [held_out.epoch().row(i) for i in range(held_out.counts.rows)])
     assert theirs["eval_loss"] < untrained - 0.01
+
+
+WITH_STARVED_WORKERS = """
+import os, pathlib, runpy
+from benchmarks.pytorch.updates import Trainer
+
+def evaluate(*arguments, evaluate=Trainer.evaluate):
+    threads = pathlib.Path("/proc/self/task").iterdir()
+    workers = [int(thread.name) for thread in threads if "gloo_runloop" in (thread / "comm").read_text()]
+    assert workers
+    for worker in workers:
+        os.sched_setscheduler(worker, os.SCHED_IDLE, os.sched_param(0))
+    return evaluate(*arguments)
+
+os.sched_setaffinity(0, [min(os.sched_getaffinity(0))])
+Trainer.evaluate = evaluate
+runpy.run_module("benchmarks.pytorch", run_name="__main__")
+"""
+
+
+@pytest.mark.parametrize(("steps", "said"), [(2, '"eval_loss"'), (1, "Pass a larger --max-steps")])
+def test_the_baseline_ends_cleanly_while_gloo_lags(request, tmp_path, documents, steps, said):
+    """As on a busy machine, where a worker may still hold the last sum when its process ends."""
+    random_model("qwen3_5").save_pretrained(tmp_path / "model")
+    torchrun = ["-m", "torch.distributed.run", "--standalone", "--local-addr=127.0.0.1", "--nproc-per-node=2"]
+    command = ["--no-python", "--", sys.executable, "-c", WITH_STARVED_WORKERS, "train", tmp_path / "model"]
+    flags = ["--data", documents, "--device=cpu", "--seq-len=32", "--eval-fraction=0.3", "--max-steps", steps]
+    place = {"cwd": request.config.rootpath, "env": os.environ | LOOPBACK}
+    finished = run_python(*torchrun, *command, *flags, check=False, **place)
+    assert said in finished.stdout + finished.stderr and "terminate called" not in finished.stderr
+    assert (finished.returncode == 0) == (steps == 2)
 
 
 @pytest.mark.slow
