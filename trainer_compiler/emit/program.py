@@ -7,7 +7,7 @@ from dataclasses import asdict, fields, replace
 from typing import Any, cast
 
 from trainer_compiler.emit.model_table import model_table
-from trainer_compiler.emit.shortcuts import head_products, shorter_calls
+from trainer_compiler.emit.shortcuts import head_products, head_shortcuts
 from trainer_compiler.emit.sources import Sources
 from trainer_compiler.emit.trials import choose_trials
 from trainer_compiler.ir import Graph, Node, Value
@@ -132,15 +132,17 @@ def _work(plan: Plan, schedule: Schedule, nodes: Sequence[Node], sources: Source
     def bound(calls: Sequence[Call]) -> tuple[Any, ...]:
         return tuple(sources.launch(call) if isinstance(call, KernelCall) else call for call in calls)
 
-    first_rows = head_products(schedule.graph)
+    def tensors(node: Node) -> tuple[tuple[Tensor, ...], ...]:
+        inputs, outputs = (map(schedule.storages.of, values) for values in (node.inputs, node.outputs))
+        groups = inputs, outputs, schedule.storages.workspaces[node]
+        return tuple(tuple(map(plan.memory.tensor, storages)) for storages in groups)
+
+    shorter = head_shortcuts(schedule.graph, plan.draft.cost, tensors)
     for node in nodes:
         stream, operator = stream_of(node), node.operator
         if stream is None:
             continue
-        inputs, outputs = (
-            tuple(plan.memory.tensor(schedule.storages.of(value)) for value in values)
-            for values in (node.inputs, node.outputs)
-        )
+        inputs, outputs, workspace = tensors(node)
         if isinstance(operator, Exchange):
             yield Collective(
                 stream, label(node), cast(Any, operator.name), inputs[0], outputs[0], operator.axes
@@ -148,13 +150,8 @@ def _work(plan: Plan, schedule: Schedule, nodes: Sequence[Node], sources: Source
         elif isinstance(operator, HostTransfer):
             yield Transfer(stream, label(node), inputs[0], *outputs)
         else:
-            workspace = tuple(map(plan.memory.tensor, schedule.storages.workspaces[node]))
             implementation = plan.draft.cost.select(node).implementation
-            calls = implementation.calls(inputs, outputs, workspace) if implementation else ()
-            tensors, shortcuts = (inputs, outputs, workspace), []
-            if implementation and node in first_rows:
-                for rows, shorter in shorter_calls(implementation, *tensors):
-                    shortcuts.append(Shortcut(first_rows[node] + rows, bound(shorter)))
-            yield Compute(
-                stream, label(node), operator.name, asdict(operator), *tensors, bound(calls), tuple(shortcuts)
-            )
+            calls = bound(implementation.calls(inputs, outputs, workspace) if implementation else ())
+            shortcuts = tuple(Shortcut(most, bound(it)) for most, it in shorter.get(node, {}).items())
+            name, attributes = operator.name, asdict(operator)
+            yield Compute(stream, label(node), name, attributes, inputs, outputs, workspace, calls, shortcuts)

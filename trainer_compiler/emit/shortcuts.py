@@ -1,12 +1,12 @@
-"""Shorter forms of the head's products, for rows in which only some tokens have a target.
+"""Shorter forms of the head's products and loss, for rows in which only some tokens have a target.
 
-The targets come first, and nothing reads the logits or their input's gradient after the last. The logits'
+The targets come first, and nothing reads the logits, losses or input's gradient after the last. The logits'
 gradient is zero there, so the weight's gradient may stop at the same row.
 """
 
 from __future__ import annotations
 
-from collections.abc import Iterator, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from typing import Any
 
 from trainer_compiler.ir import Graph, Node, Type
@@ -15,6 +15,7 @@ from trainer_compiler.ops.loss import CrossEntropy, CrossEntropyGrad, CrossEntro
 from trainer_compiler.ops.matmul.operators import Matmul
 from trainer_compiler.ops.movement.order_targets import OrderTargets
 from trainer_compiler.plan.aliasing import whole_of
+from trainer_compiler.plan.cost import CostModel
 
 # A tile can stop at this many evenly spaced rows, each a multiple of the products' own tiles.
 STOPS, STOP_MULTIPLE = 16, 128
@@ -22,23 +23,54 @@ STOPS, STOP_MULTIPLE = 16, 128
 
 def head_products(graph: Graph) -> dict[Node, int]:
     """The products that make a tile's logits or take their gradient, each with its tile's first row."""
-    products: dict[Node, int] = {}
+    return {
+        node: first_row
+        for loss, first_row in _losses(graph).items()
+        for node in (graph.producers[loss.inputs[-2]], *_gradient_readers(graph, loss))
+        if type(node.operator) is Matmul
+    }
+
+
+def head_shortcuts(
+    graph: Graph, cost: CostModel, tensors: Callable[[Node], Sequence[Tensors]]
+) -> dict[Node, dict[int, Sequence[Call]]]:
+    """Calls, by the most targets that they suffice for. `tensors` gives inputs, outputs and workspace."""
+    shortcuts: dict[Node, dict[int, Sequence[Call]]] = {}
+    for node, first_row in head_products(graph).items():
+        if product := cost.select(node).implementation:
+            shorter = _shorter_products(product, *tensors(node))
+            shortcuts[node] = {first_row + rows: calls for rows, calls in shorter}
+    for node, first_row in _losses(graph).items():
+        # The loss has to write its gradient's zeros as far as anything reads.
+        stops = [set(shortcuts.get(reader, ())) for reader in _gradient_readers(graph, node)]
+        if stops and (loss := cost.select(node).implementation):
+            shortcuts[node] = {
+                stop: loss.calls(*([t.leading(stop - first_row) for t in group] for group in tensors(node)))
+                for stop in sorted(set.intersection(*stops))
+            }
+    return shortcuts
+
+
+def _losses(graph: Graph) -> dict[Node, int]:
+    """The loss of each tile of ordered targets, and its gradient, with the tile's first row."""
+    first_rows: dict[Node, int] = {}
     for loss in graph.nodes:
         if not isinstance(loss.operator, CrossEntropy | CrossEntropyGrad | CrossEntropyWithGrad):
             continue
-        logits, targets = loss.inputs[-2:]
+        targets = loss.inputs[-1]
         source = graph.producers.get(whole_of(graph, targets))
-        if source is None or not isinstance(source.operator, OrderTargets):
-            continue
-        tiles = (targets,) if targets in source.outputs else graph.producers[targets].outputs
-        first_row = sum(tile.shape[0] for tile in tiles[: tiles.index(targets)])
-        gradients = [value for value in loss.outputs if value.type == logits.type]
-        beside = graph.producers[logits], *(node for value in gradients for node in graph.consumers[value])
-        products |= {node: first_row for node in beside if type(node.operator) is Matmul}
-    return products
+        if source is not None and isinstance(source.operator, OrderTargets):
+            tiles = (targets,) if targets in source.outputs else graph.producers[targets].outputs
+            first_rows[loss] = sum(tile.shape[0] for tile in tiles[: tiles.index(targets)])
+    return first_rows
 
 
-def shorter_calls(
+def _gradient_readers(graph: Graph, loss: Node) -> list[Node]:
+    gradients = (value for value in loss.outputs if value.type == loss.inputs[-2].type)
+    return [node for value in gradients for node in graph.consumers[value]]
+
+
+def _shorter_products(
     product: Implementation[Any], inputs: Tensors, outputs: Tensors, workspace: Tensors
 ) -> Iterator[tuple[int, Sequence[Call]]]:
     """For each stop, its number of rows and the calls that compute just those. The last stop is the whole."""

@@ -1,4 +1,4 @@
-"""The head's products stop after a row's last target, and nothing reads what they leave unwritten."""
+"""The head's products and loss stop after a row's last target, and nothing reads what they skip."""
 
 from unittest import mock
 
@@ -12,6 +12,7 @@ from tests.support.models import build_package, random_model
 from tests.support.operators import check_operator, normal, on_both_backends
 from tests.support.training import make_row
 from tests.support.updates import run_updates
+from trainer_compiler.ops.matmul.operators import LibraryMatmul
 from trainer_compiler.ops.movement.order_targets import OrderTargets
 from trainer_compiler.ops.movement.row_copies import SelectRows
 from trainer_compiler.plan import planner
@@ -61,8 +62,8 @@ def test_shortcuts_give_the_whole_products_results(checkpoint, flags):
             shortcut = next((it for it in getattr(work, "shortcuts", ()) if count <= it.most_targets), None)
             if shortcut is None:
                 return CpuRank._execute(self, work)
-            if work.outputs[0] not in work.inputs:
-                self._view(work.outputs[0])[...] = np.nan
+            for output in set(work.outputs) - set(work.inputs):
+                self._view(output)[...] = np.nan
             writable = *work.outputs, *work.workspace
             emulate_calls(shortcut.calls, self._sources, self._arenas["device"], work.inputs, writable)
             return taken.append(shortcut.most_targets)
@@ -72,10 +73,24 @@ def test_shortcuts_give_the_whole_products_results(checkpoint, flags):
         with mock.patch.object(start, "CpuRank", lambda *rest: TakingShortcuts(compiled.sources, *rest)):
             short = run_updates(compiled.program, checkpoint, [[row_with(targets)]])
         whole = run_updates(compiled.program, checkpoint, [[row_with(targets)]])
-        assert set(taken) == stops and len(taken) >= 3 * len(stops)
+        assert set(taken) == stops and len(taken) >= 4 * len(stops)
         assert_close(short.token_losses, whole.token_losses, 1e-3, "each token's loss")
         for name, gradient in whole.gradients.items():
             assert_close(short.gradients[name], gradient, 3e-3, name)
+
+
+def test_the_loss_stops_only_where_the_weights_gradient_can(checkpoint, monkeypatch):
+    def refuse_one_size(product):
+        return "is refused" if product.operator.transpose_a and product.inputs[0].shape[0] == 128 else None
+
+    def stops_of_the_loss():
+        work = compile_for_emulator(checkpoint, seq_len=SEQ_LEN).program.entries["micro_step"]
+        losses = [it for it in work if getattr(it, "operator", "") == "cross_entropy_with_grad"]
+        return {it.most_targets: it.calls[0].grid[0] for loss in losses for it in loss.shortcuts}
+
+    assert stops_of_the_loss() == {128: 128, 256: 256, 512: 128, 640: 256}
+    monkeypatch.setattr(LibraryMatmul, "obstacle", refuse_one_size)
+    assert stops_of_the_loss() == {256: 256, 640: 256}
 
 
 @pytest.mark.gpu
