@@ -20,7 +20,7 @@ from trainer_runtime.training.logs.skipped import describe_rows
 from trainer_runtime.training.run import Run
 from trainer_runtime.training.saving import Saver
 from trainer_runtime.training.startup.sequence import StartingPoint, start_up
-from trainer_runtime.training.update import Outcome, queue_micro_steps, read_accuracy, read_outcome
+from trainer_runtime.training.update import Outcome, queue_micro_steps, read_outcome_and_accuracy
 from trainer_runtime.training.work import model_flops
 
 
@@ -105,11 +105,11 @@ class Loop:
         )
         rank.run("update")
         following = self._batches.batch(after, rank.index)
-        outcome = read_outcome(rank)
+        outcome, accuracy = read_outcome_and_accuracy(rank, batch.num_targets)
         seconds = self._lap()
 
         self._progress = after
-        record = self._describe_update(batch, outcome, rate, seconds)
+        record = self._describe_update(batch, outcome, accuracy, rate, seconds)
         self._record(record)
         self._console.show_update(record, self._schedule.total_steps, seconds)
         if outcome.applied:
@@ -119,7 +119,9 @@ class Loop:
         self._call_back("update", record)
         return following
 
-    def _describe_update(self, batch: Batch, outcome: Outcome, rate: float, seconds: float) -> MetricsLine:
+    def _describe_update(
+        self, batch: Batch, outcome: Outcome, accuracy: MetricsLine, rate: float, seconds: float
+    ) -> MetricsLine:
         job = self._rank.program.job
         flops = model_flops(
             self._rank.program, batch.distinct_tokens, batch.squared_lengths, batch.num_targets
@@ -128,7 +130,7 @@ class Loop:
             "step": self._progress.step,
             "loss": finite_or_none(outcome.loss) if batch.num_targets else None,
             "grad_norm": finite_or_none(outcome.grad_norm),
-            **read_accuracy(self._rank, batch.num_targets),
+            **accuracy,
             "learning_rate": rate,
             "num_tokens": batch.num_tokens,
             "tokens_per_second": batch.num_tokens / seconds,

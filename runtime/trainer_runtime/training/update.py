@@ -10,7 +10,7 @@ import numpy as np
 
 from trainer_runtime.data import Packing, Row
 from trainer_runtime.program import OUTCOME, SETTINGS, Entry
-from trainer_runtime.rank import Rank
+from trainer_runtime.rank import Rank, read_together
 from trainer_runtime.training.options import TrainingOptions
 
 
@@ -50,7 +50,20 @@ def write_row(rank: Rank, row: Row) -> None:
 
 def read_outcome(rank: Rank) -> Outcome:
     """Waits for the update. Every rank reads the same."""
-    outcome = dict(zip(OUTCOME, rank.read(rank.program.ports.outcome).tolist(), strict=True))
+    return _as_outcome(rank.read(rank.program.ports.outcome))
+
+
+def read_outcome_and_accuracy(rank: Rank, num_targets: int) -> tuple[Outcome, dict[str, float | None]]:
+    """Also gives the update's `mean_token_accuracy`, or nothing from a Program that counts no hits."""
+    ports = rank.program.ports
+    if (hits_port := ports.metrics.get("token_hits_sum")) is None:
+        return read_outcome(rank), {}
+    outcome, hits = read_together(rank, [ports.outcome, hits_port])
+    return _as_outcome(outcome), {"mean_token_accuracy": hits.item() / num_targets if num_targets else None}
+
+
+def _as_outcome(values: np.ndarray) -> Outcome:
+    outcome = dict(zip(OUTCOME, values.tolist(), strict=True))
     return Outcome(outcome["loss"], outcome["grad_norm"], bool(outcome["applied"]))
 
 
@@ -58,14 +71,6 @@ def read_row_loss(rank: Rank) -> float:
     """The sum over this rank's targets of the row that ran last."""
     with np.errstate(invalid="ignore"):
         return float(rank.read(rank.program.ports.token_losses).sum(dtype=np.float64))
-
-
-def read_accuracy(rank: Rank, num_targets: int) -> dict[str, float | None]:
-    """The last update's `mean_token_accuracy`, or nothing from a Program that counts no hits."""
-    port = rank.program.ports.metrics.get("token_hits_sum")
-    if port is None:
-        return {}
-    return {"mean_token_accuracy": rank.read(port).item() / num_targets if num_targets else None}
 
 
 def evaluate(rank: Rank, packing: Packing, on_rows: Callable[[int], object] = int) -> float | None:

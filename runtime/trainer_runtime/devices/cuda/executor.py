@@ -5,7 +5,7 @@ from __future__ import annotations
 import itertools
 import json
 import time
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from functools import partial
 from pathlib import Path
 from typing import Any
@@ -110,6 +110,9 @@ class GpuRank:
 
     def read(self, tensor: Tensor) -> np.ndarray:
         return self._staging.read(tensor)
+
+    def read_together(self, tensors: Sequence[Tensor]) -> list[np.ndarray]:
+        return self._staging.read_together(tensors)
 
     def exchange(self, message: Any) -> list[Any]:
         if self._mailbox is not None:

@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterator, Sequence
 from dataclasses import replace
 
 import numpy as np
@@ -33,13 +33,24 @@ class Staging:
             self._copy(self._as_tensor(staged, part), part)
 
     def read(self, tensor: Tensor) -> np.ndarray:
-        values = np.empty(tensor.shape, NUMPY_DTYPES[tensor.dtype])
-        for part, held in _parts(tensor, values):
-            staged = self._reserve(part)
-            self._copy(part, self._as_tensor(staged, part))
+        return self.read_together([tensor])[0]
+
+    def read_together(self, tensors: Sequence[Tensor]) -> list[np.ndarray]:
+        results = [np.empty(tensor.shape, NUMPY_DTYPES[tensor.dtype]) for tensor in tensors]
+        parts = [it for tensor, values in zip(tensors, results, strict=True) for it in _parts(tensor, values)]
+        # A part moves the ring on by one block at most, so none of a group overwrites another.
+        for first in range(0, len(parts), BLOCKS):
+            group = [(self._fetch(part), held) for part, held in parts[first : first + BLOCKS]]
             self._wait(self._last_use[self._block])
-            held[...] = staged
-        return values
+            for staged, held in group:
+                held[...] = staged
+        return results
+
+    def _fetch(self, part: Tensor) -> np.ndarray:
+        """Queues a copy into the ring, and gives the place where it will arrive."""
+        staged = self._reserve(part)
+        self._copy(part, self._as_tensor(staged, part))
+        return staged
 
     def _reserve(self, part: Tensor) -> np.ndarray:
         size, start = part.row_count * part.row_bytes, self._used + -self._used % ALIGNMENT
