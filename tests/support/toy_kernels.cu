@@ -5,7 +5,8 @@
 
 // Token values with which a test injects a fault on the card.
 constexpr int kCrash = -1, kHang = -2;
-constexpr long long kHangCycles = 12'000'000'000;  // some seconds, so that the card is never lost for good
+// At 2 GHz, twice the tests' limit for a stall. It does end, so that the card is never lost for good.
+constexpr long long kHangCycles = 48'000'000'000;
 
 extern "C" __global__ void toy_place(const float* master, const int* rank, float* slots, int64_t size) {
   if (threadIdx.x < size) slots[*rank * size + threadIdx.x] = master[threadIdx.x];
