@@ -1,8 +1,9 @@
 """Times the engine by the caller's clock, with packing and transfers, on one GPU and with random weights.
 
 With MODEL's LoRA it times groups of answers to one prompt with and without shared prefixes, plain documents
-against the step of `train`, and `save_weights`. With --small-model it times small and large calls, on one
-rank and on several that share the GPU. It prints each figure as it comes, and then one line of JSON.
+against the step of `train`, `save_weights`, and the updates of `train` with DPO against those with SFT on the
+same rows. With --small-model it times small and large calls, on one rank and on several that share the GPU.
+It prints each figure as it comes, and then one line of JSON.
 
 \b
     python -m benchmarks.engine --packages /scratch/engine --only-build    # needs no GPU
@@ -25,6 +26,7 @@ from typing import Any
 import click
 import numpy as np
 
+from benchmarks.training_loop import random_weights, timed_updates
 from trainer_compiler import api
 from trainer_runtime.engine.client import Engine
 from trainer_runtime.engine.documents import Document, Documents
@@ -37,14 +39,13 @@ from trainer_runtime.engine.worker import Start
 from trainer_runtime.package import Package
 from trainer_runtime.program import NO_TARGET, Program
 from trainer_runtime.rehearsal.lone_rank import LoneRank
-from trainer_runtime.rehearsal.weights import fill_weights
 from trainer_runtime.system.commands import run_command
-from trainer_runtime.weights.adapters import AdaptedWeights, AdapterChoices
-from trainer_runtime.weights.scratch import RandomWeights
 
-PARTS = ("plain", "shared", "calls")
+PARTS = ("plain", "shared", "dpo", "calls")
 RATE = 1e-5
+NOT_FINITE = "An update was not finite, so its time means nothing."
 LARGE_CALL_ROWS, SMALL_DOCUMENT = 16, 64
+PAIRS_PER_ROW, PAIR_SHARING = 4, 1.5  # half of a pair's distinct tokens are its prompt
 
 
 @dataclass(frozen=True)
@@ -84,9 +85,7 @@ class Figures(dict[str, float]):
 
 
 def random_start(rank: LoneRank) -> Start:
-    fill_weights(rank, seed=0)
-    model = rank.program.model
-    return Start(AdaptedWeights(RandomWeights(model, 0), model, AdapterChoices()))
+    return Start(random_weights(rank))
 
 
 def open_engine(package: Package, load: Callable[..., Start] = random_start, **hosting: Any) -> Engine:
@@ -113,7 +112,7 @@ def plain_documents(program: Program, length: int, rows: int = 1) -> list[Docume
 def update(engine: Engine, documents: list[Document], loss: str = "cross_entropy") -> None:
     engine.forward_backward(documents, loss)
     if engine.optim_step(RATE).skipped:
-        raise api.UserError("An update was not finite, so its time means nothing.")
+        raise api.UserError(NOT_FINITE)
 
 
 def train_step(rank: LoneRank, documents: list[Document]) -> Callable[[], object]:
@@ -167,6 +166,35 @@ def time_shared(package: Package, groups: Groups, repeats: int, figures: Figures
         figures.note("with sharing over without", speed / without)
 
 
+def time_dpo(sft: Package, dpo: Package, repeats: int, figures: Figures) -> None:
+    """The first update of each run is not timed, and DPO's comes after the reference has been scored."""
+    rng, answer = np.random.default_rng(0), dpo.program.job.seq_len // (4 * PAIRS_PER_ROW)
+
+    def text(length: int) -> str:
+        return rng.integers(ord("a"), ord("z"), length, np.uint8).tobytes().decode()
+
+    # Each answer gains an end token, and has its own copy of the prompt's last token.
+    pairs = [
+        {"prompt": text(2 * answer - 1), "chosen": f"A{text(answer - 2)}", "rejected": f"B{text(answer - 2)}"}
+        for _ in range((1 + repeats) * PAIRS_PER_ROW)
+    ]
+    answers = [
+        {"prompt": it["prompt"], "completion": it[key]} for it in pairs for key in ("chosen", "rejected")
+    ]
+    seconds, rows = {}, {}
+    for name, package, records in ("SFT", sft, answers), ("DPO", dpo, pairs):
+        with tempfile.TemporaryDirectory() as scratch:
+            updates = timed_updates(package, records, Path(scratch))
+        if any("skipped" in it for it in updates):
+            raise api.UserError(NOT_FINITE)
+        rows[name] = [(it["num_tokens"], it["num_targets"]) for it in updates]
+        median = statistics.median_low(it["seconds"] for it in updates)
+        seconds[name] = figures.note(f"an update of train with {name}, s", median)
+    if rows["SFT"] != rows["DPO"]:
+        raise api.UserError(f"The two runs had other tokens and targets in their rows: {rows}.")
+    figures.note("DPO's update over SFT's", seconds["DPO"] / seconds["SFT"])
+
+
 def time_calls(package: Package, threads: bool, figures: Figures) -> None:
     """A call's fixed cost is what a call of one row takes beyond each further row of a large call."""
     program, name = package.program, f"{package.program.job.ranks} rank(s)"
@@ -208,6 +236,7 @@ def build(folder: Path, model: str, gpus: str, **flags: Any) -> Package:
 @click.option("--prompt", default=3584, help="Its tokens.")
 @click.option("--answer", default=512, help="The tokens of each.")
 @click.option("--answers", default=8, help="To each prompt.")
+@click.option("--dpo-seq-len", default=16384)
 @click.option("--small-model", default="small-hybrid")
 @click.option("--small-seq-len", default=2048)
 @click.option("--ranks", default=8, help="That share the GPU.")
@@ -232,6 +261,10 @@ def main(**flags: Any) -> None:
         if "shared" in given.parts:
             package = builder(given.model, given.gpu, **sizes, share_prefixes=factor)
             timings.append(partial(time_shared, package, groups, given.repeats))
+        if "dpo" in given.parts:
+            paired = sizes | {"seq_len": given.dpo_seq_len, "share_prefixes": PAIR_SHARING}
+            sft, dpo = (builder(given.model, given.gpu, **paired, objective=it) for it in ("sft", "dpo"))
+            timings.append(partial(time_dpo, sft, dpo, given.repeats))
         for count in (1, given.ranks) if "calls" in given.parts else ():
             gpus = f"{count}x{given.gpu}"
             package = builder(given.small_model, gpus, seq_len=given.small_seq_len, lora_r=given.lora_r)
