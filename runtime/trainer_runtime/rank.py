@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterable, Sequence
 from typing import Any, Protocol
 
 import numpy as np
@@ -12,6 +12,9 @@ from trainer_runtime.tensor import NUMPY_DTYPES, Tensor
 
 # Runs an operator's NumPy reference: (name, attributes, inputs) -> outputs. Only the CPU device needs it.
 References = Callable[[str, dict[str, Any], Sequence[np.ndarray]], Sequence[np.ndarray]]
+# A vector of at most FILL_BYTES, and a function that puts its values into the array that it is given.
+Filling = tuple[Tensor, Callable[[np.ndarray], None]]
+FILL_BYTES = 8 << 20
 
 
 class Rank(Protocol):
@@ -22,6 +25,9 @@ class Rank(Protocol):
 
     def write(self, tensor: Tensor, values: np.ndarray) -> None:
         """Queues a write of values of the tensor's dtype. The caller may reuse `values` at once."""
+
+    def fill(self, fillings: Iterable[Filling]) -> None:
+        """Writes many vectors, whose functions run in several threads, on memory that the device reads."""
 
     def run(self, entry: Entry) -> None:
         """Queues an entry point. Every rank runs the same ones in the same order."""

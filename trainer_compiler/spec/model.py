@@ -49,6 +49,8 @@ class ModelSpec:
     seq_len: int  # the default of --seq-len
     sliding_window: int | None = None  # Mistral's; rows may be no longer
     added_tokens: tuple[str, ...] = ()  # for the tokenizer; `vocab_size` has room for them
+    # Set for an FP8 checkpoint: the modules and tensors that it leaves unquantised.
+    unquantised: tuple[str, ...] | None = None
 
     @property
     def rotary_dim(self) -> int:
@@ -77,7 +79,7 @@ class ModelSpec:
             del config["layer_types"]
         for key in ("name", "seq_len", "delta_net", "rope_scaling", "rope_theta", "partial_rotary_factor"):
             del config[key]
-        del config["added_tokens"], config["experts"]
+        del config["added_tokens"], config["experts"], config["unquantised"]
         config |= self.experts.to_config() if self.experts else {}
         if not self.intermediate_size:
             del config["intermediate_size"]
