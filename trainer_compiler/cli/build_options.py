@@ -78,6 +78,13 @@ def machine_options(reads_data: bool, host_memory: str) -> Decorator:
             help="Compute common prefixes once, so that a row stands for up to X times its tokens.  "
             f"[default: 1; for DPO {AUTO if reads_data else PAIR_SHARING}]",
         ),
+        click.option(
+            "--images",
+            is_flag=True,
+            default=None,
+            help="Rows may hold images, which pass through the model's frozen vision tower."
+            + "  [default: if the data has any]" * reads_data,
+        ),
         click.option("--layers", type=int, metavar="N", help="The first N layers only, for experiments."),
         click.option("--no-fusion", is_flag=True, help="Leave every operator unfused, for comparison."),
     )

@@ -11,6 +11,7 @@ from typing import Any, Literal, get_args
 from trainer_compiler.spec.hardware import HardwareSpec, parse_gpus
 from trainer_compiler.spec.long_rows import check_context_degree
 from trainer_compiler.spec.model import ModelSpec
+from trainer_compiler.spec.tower import TowerSpec, read_tower
 from trainer_compiler.spec.training import (
     check_lora_r,
     check_patterns,
@@ -63,6 +64,7 @@ class JobSpec:
     context_parallel: int  # the ranks that share a row
     objective: Objective
     targets_per_token: int
+    tower: TowerSpec | None  # with --images
 
     @property
     def flags(self) -> dict[str, Any]:
@@ -78,6 +80,7 @@ class JobSpec:
             "lora_target_modules": list(self.lora_target_modules) or None,
             "freeze": list(self.freeze),
             "train_only": list(self.train_only),
+            "images": self.tower is not None,
             "add_tokens": list(self.model.added_tokens),
         }
 
@@ -151,6 +154,7 @@ def make_job(
     context_parallel: int = 1,
     objective: Objective = "sft",
     targets_per_token: int = 1,
+    images: bool = False,
 ) -> JobSpec:
     """Makes a job from the flags of `trainer-compiler build`. Sizes are bytes, or text such as "76.9GB"."""
     ranks, hardware = parse_gpus(gpus)
@@ -195,6 +199,7 @@ def make_job(
         context_parallel=context_parallel,
         objective=objective,
         targets_per_token=targets_per_token,
+        tower=read_tower(model) if images else None,
     )
     check_context_degree(context_parallel, job.model, ranks)
     _check_row_multiple(job)
