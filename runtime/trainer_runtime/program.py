@@ -2,6 +2,7 @@
 
 An update is `micro_step` once per accumulated row and then `update`. The forward-only entry points,
 `evaluate` and `score`, may run between updates, and in a Program that accumulates at any time.
+A vision tower's entry points have no collectives, so each rank runs those that its own row needs.
 Every entry point starts and ends with all of its work joined on the compute stream.
 """
 
@@ -10,14 +11,15 @@ from __future__ import annotations
 import math
 from collections.abc import Sequence
 from dataclasses import dataclass, field, fields
-from typing import Any, Literal, TypeVar
+from typing import Any, Literal, NewType, TypeVar
 
 from trainer_runtime.tensor import Arena, Tensor
 
 FORMAT_VERSION = 3
 
 Stream = Literal["compute", "collective", "to_host", "to_device", "exchange"]
-Entry = Literal["micro_step", "update", "evaluate", "score"]
+TowerEntry = NewType("TowerEntry", str)
+Entry = Literal["micro_step", "update", "evaluate", "score"] | TowerEntry
 ENTRIES: tuple[Entry, ...] = ("micro_step", "update", "evaluate", "score")
 STREAMS: tuple[Stream, ...] = ("compute", "collective", "to_host", "to_device", "exchange")
 
@@ -78,6 +80,10 @@ PAIR_METRICS = (
 # stands for; and f32 [1], the weight of the auxiliary loss. Two metrics of f32 [1] are the row's auxiliary
 # loss, and its busiest expert's load over the mean.
 TOKEN_COUNTS, AUX_WEIGHT, AUX_LOSS, PEAK_LOAD = "token_counts", "aux_weight", "aux_loss", "peak_load"
+# With a vision tower, positions are i32 [3, Program.expanded_len]: M-RoPE's time, row and column. Two more
+# row inputs have a row for each of Job.rank_len places: i32, 1 where the place is an image's; and the
+# embeddings that the tower leaves for those places.
+IS_IMAGE, IMAGE_EMBEDDINGS = "is_image", "image_embeddings"
 # What follows a module's name in those of its LoRA matrices.
 ADAPTER_SUFFIXES = (".lora_A.weight", ".lora_B.weight")
 TRIAL_TOKENS, TRIAL_VOCABULARY = 400, 512
@@ -353,6 +359,44 @@ class Model:
 
 
 @dataclass(frozen=True, slots=True)
+class TowerPass:
+    """An entry point that takes whole images, laid end to end as P patches, and its ports."""
+
+    entry: TowerEntry
+    pixels: Tensor  # u8 [P, 3 * patch_size ** 2], each patch by row, column and channel
+    levels: Tensor  # f32 [3, 256]: what each channel's bytes are normalised to
+    # i32 [2, P] each: a patch's row and column; its image's rows and columns; where that starts and ends.
+    coordinates: Tensor
+    extents: Tensor
+    bounds: Tensor
+    places: Tensor  # i32 [tokens]: the row of IMAGE_EMBEDDINGS that each token goes to, or -1 for none
+
+    @property
+    def tokens(self) -> int:
+        return self.places.size
+
+    def ports(self) -> list[Tensor]:
+        return [self.pixels, self.levels, self.coordinates, self.extents, self.bounds, self.places]
+
+
+@dataclass(frozen=True, slots=True)
+class Tower:
+    """A frozen vision tower. To checkpoints and exports its tensors are carried ones, as without it."""
+
+    patch_size: int  # in pixels
+    merge_size: int  # a token is a square of patches, with this many on a side
+    passes: tuple[TowerPass, ...]  # smallest first
+    groups: tuple[FrozenGroup, ...]
+    tensors: tuple[CheckpointTensor, ...]
+    must_match: dict[str, Any]  # what a checkpoint's vision_config must say, where it speaks
+
+    @property
+    def max_tokens(self) -> int:
+        """Those of the largest image that it takes."""
+        return self.passes[-1].tokens
+
+
+@dataclass(frozen=True, slots=True)
 class Job:
     card: str  # a hardware spec's name, or "cpu"
     architecture: str  # nvcc's name for the GPU, such as "sm_90a", or "cpu"
@@ -444,6 +488,7 @@ class Program:
     algorithms: dict[str, int] = field(default_factory=dict)  # cuBLASLt candidates that tuning chose
     trials: tuple[Trial, ...] = ()
     frozen: tuple[FrozenGroup, ...] = ()
+    tower: Tower | None = None  # with --images
 
     @property
     def trained_tensors(self) -> list[CheckpointTensor]:

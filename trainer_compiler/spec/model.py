@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from dataclasses import asdict, dataclass, replace
+from dataclasses import asdict, dataclass, field, replace
 from typing import Any
 
 from trainer_compiler.spec.experts import Experts, read_experts
@@ -51,6 +51,8 @@ class ModelSpec:
     added_tokens: tuple[str, ...] = ()  # for the tokenizer; `vocab_size` has room for them
     # Set for an FP8 checkpoint: the modules and tensors that it leaves unquantised.
     unquantised: tuple[str, ...] | None = None
+    # The settings of a model that has a vision tower. Only --images reads them, so no other build minds them.
+    vision: Table | None = field(default=None, compare=False, repr=False)
 
     @property
     def rotary_dim(self) -> int:
@@ -79,7 +81,7 @@ class ModelSpec:
             del config["layer_types"]
         for key in ("name", "seq_len", "delta_net", "rope_scaling", "rope_theta", "partial_rotary_factor"):
             del config[key]
-        del config["added_tokens"], config["experts"], config["unquantised"]
+        del config["added_tokens"], config["experts"], config["vision"], config["unquantised"]
         config |= self.experts.to_config() if self.experts else {}
         if not self.intermediate_size:
             del config["intermediate_size"]
@@ -117,6 +119,7 @@ def read_model(table: Table, name: str) -> ModelSpec:
         experts=read_experts(table, hybrid) if is_mixture else None,
         seq_len=table.count("seq_len", min(DEFAULT_SEQ_LEN, longest, window or longest)),
         sliding_window=window,
+        vision=table if hybrid and _has_tower(table) else None,
     )
     if heads % spec.num_key_value_heads:
         table.refuse("num_attention_heads must be a multiple of num_key_value_heads.")
@@ -125,6 +128,11 @@ def read_model(table: Table, name: str) -> ModelSpec:
     if not hybrid and spec.rotary_dim != spec.head_dim:
         table.refuse(f"{model_type} rotates whole heads. Remove partial_rotary_factor.")
     return spec
+
+
+def _has_tower(table: Table) -> bool:
+    table.get("mrope_section", [])  # so that it counts as a known key
+    return bool(table.get("vision_config", {}))
 
 
 def _layer_types(table: Table, hybrid: bool) -> tuple[str, ...]:
