@@ -16,11 +16,14 @@ from trainer_runtime.data.fitting import fit_documents, fit_pairs, tally_of
 from trainer_runtime.data.formats.files import DataFile
 from trainer_runtime.data.formats.search import FileSearch
 from trainer_runtime.data.formats.sources import parse_source
+from trainer_runtime.data.images.placing import find_images
+from trainer_runtime.data.images.processor import load_processor
 from trainer_runtime.data.mixing import first_copies, mix
 from trainer_runtime.data.options import DataOptions
 from trainer_runtime.data.records.named_formats import RECORD_FORMATS
 from trainer_runtime.data.rows import Packing
 from trainer_runtime.data.tokens.documents import DocumentReader
+from trainer_runtime.data.tokens.images import CorpusImages, with_checked_images
 from trainer_runtime.data.tokens.token_cache import Entry, Tally, cached_entry, digest
 from trainer_runtime.errors import UserError
 from trainer_runtime.system.terminal_text import printable
@@ -39,6 +42,7 @@ class Corpus:
     documents_per_row: int | None = None  # the most
     streamed: int | None = None  # the records taken of each `stream=true` source, if one of them has more
     paired: bool = False  # documents 2i and 2i + 1 are the chosen and the rejected one of a pair
+    images: CorpusImages | None = None
 
     @property
     def fingerprint(self) -> str:
@@ -51,6 +55,7 @@ class Corpus:
                 hashlib.sha256(self.index["width"].tobytes()).hexdigest(),
             ]
         contents += ["pairs"] * self.paired
+        contents += [self.images.fingerprint] if self.images else []
         limit = [self.documents_per_row] if self.documents_per_row else []
         return digest([self.seq_len, contents, [hashlib.sha256(span).hexdigest() for span in spans], *limit])
 
@@ -88,11 +93,9 @@ class Corpus:
     def noting_overlap(self, trained: Corpus) -> Corpus:
         """This held-out corpus, with a remark that counts those of its documents that are trained on too."""
         suspects = trained.index[np.isin(trained.index["length"], self.index["length"])]
-        seen = {hash(trained.entry.read(document)[0].tobytes()) for document in suspects}
+        seen = set(map(trained._content_hash, suspects))
         units = self.index.reshape(-1, 1 + self.paired)
-        both = [
-            unit[0] for unit in units if all(hash(self.entry.read(it)[0].tobytes()) in seen for it in unit)
-        ]
+        both = [unit[0] for unit in units if seen.issuperset(map(self._content_hash, unit))]
         if not both:
             return self
         remark = (
@@ -100,6 +103,11 @@ class Corpus:
             f"(first at {self.origin(both[0]['file'], both[0]['line'])})"
         )
         return replace(self, file_remarks=[*self.file_remarks, remark])
+
+    def _content_hash(self, document: np.void) -> int:
+        tokens = self.entry.read(document)[0]
+        images = find_images(tokens, self.images) if self.images else ()
+        return hash((np.maximum(tokens, -1).tobytes(), *(image.digest for _, image in images)))
 
     def origin(self, file: int, line: int) -> str:
         return self.files[file].place(line)
@@ -126,6 +134,7 @@ def load_corpus(
     tokens_needed: int | None = None,
     pair_room: int | None = None,
     targets_per_token: int | None = None,
+    takes_images: bool = True,
 ) -> Corpus:
     """Reads files, folders, globs and hub ids. Without a tokenizer folder, text becomes its UTF-8 bytes.
 
@@ -135,6 +144,7 @@ def load_corpus(
     Of `stream=true` sources, only enough records are read to give `tokens_needed`.
     With `pair_room`, the tokens of whole documents that a row stands for, the data is read as pairs.
     Records with more than `targets_per_token`, if that is given, are refused.
+    Unless the trainer `takes_images`, a record with an image is a bad one.
     """
     if not data:
         raise UserError("No data was named. Give --data a file, a folder, a glob or a hub id.")
@@ -148,7 +158,7 @@ def load_corpus(
         search = FileSearch(options.data_encoding, closed, commits, held_out, records)
         for source in sources:
             search.add(source)
-        corpus = _tokenize(search, tokenizer_folder, seq_len, vocab_size, options, pair_room)
+        corpus = _tokenize(search, tokenizer_folder, seq_len, vocab_size, options, pair_room, takes_images)
         widest = corpus.index[corpus.index["width"].argmax()] if len(corpus.index) else None
         if widest is not None and targets_per_token and widest["width"] > targets_per_token:
             raise UserError(
@@ -172,10 +182,16 @@ def _tokenize(
     vocab_size: int,
     options: DataOptions,
     pair_room: int | None,
+    takes_images: bool,
 ) -> Corpus:
     files, paired = search.files, pair_room is not None
     reader = DocumentReader(files, tokenizer_folder, vocab_size, options, paired)
     entry = cached_entry(reader.cache_key(), reader.read)
+    noticed, images = entry.tallies, None
+    if len(entry.image_ends) and tokenizer_folder:
+        processor = load_processor(tokenizer_folder, options.max_pixels) if takes_images else None
+        entry, images = with_checked_images(entry, files, processor, options.skip_bad_records)
+        noticed += entry.tallies
     if pair_room is None:
         index, tallies = fit_documents(entry, files, seq_len, options)
     else:
@@ -192,11 +208,12 @@ def _tokenize(
         entry,
         index,
         seq_len,
-        (*entry.tallies, *tallies),
+        (*noticed, *tallies),
         remarks,
         options.documents_per_row,
         streamed,
         paired,
+        images,
     )
 
 

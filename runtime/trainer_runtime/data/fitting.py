@@ -7,6 +7,7 @@ from functools import partial
 import numpy as np
 
 from trainer_runtime.data.formats.files import DataFile
+from trainer_runtime.data.images.placing import before_image
 from trainer_runtime.data.options import DataOptions
 from trainer_runtime.data.tokens.token_cache import NO_LABELS, Entry, Tally, count_targets
 from trainer_runtime.errors import UserError
@@ -41,13 +42,14 @@ def fit_documents(
     if options.overlong == "error":
         raise UserError(
             f"{counted(int(overlong.sum()), 'chat')} of {len(index):,} cannot fit {room}. The longest has "
-            f"{longest['length']:,}, at {files[longest['file']].place(longest['line'])}. {_remedy(raised)}"
+            f"{longest['length']:,}, at {files[longest['file']].place(longest['line'])}. "
+            + _remedy(raised, entry, longest)
         )
     if options.overlong == "drop":
         tallies = tally(f"longer than {room}; {raised} would keep all", True, overlong)
         return _split_texts(index[~overlong], limit), tallies
     index = index.copy()
-    index["length"][overlong] = limit
+    index["length"][overlong] = [before_image(entry.read(it)[0], limit) for it in index[overlong]]
     index["targets"][overlong] = [count_targets(entry.read(document)[1]) for document in index[overlong]]
     emptied = overlong & (index["targets"] == 0)
     return _split_texts(index[~emptied], limit), [
@@ -76,7 +78,7 @@ def fit_pairs(
         longest = pairs[np.where(overlong, whole, 0).argmax(), 0]
         raise UserError(
             f"{counted(int(overlong.sum()), 'pair')} of {len(pairs):,} cannot fit {limit}. The longest is at "
-            f"{files[longest['file']].place(longest['line'])}. {_remedy(raised)}"
+            f"{files[longest['file']].place(longest['line'])}. {_remedy(raised, entry, longest)}"
         )
     if options.overlong == "drop":
         return pairs[~overlong].ravel(), tally(
@@ -99,8 +101,9 @@ def tally_of(index: np.ndarray, cause: str, dropped: bool, chosen: np.ndarray) -
     ]
 
 
-def _remedy(raised: str) -> str:
-    return (
+def _remedy(raised: str, entry: Entry, longest: np.void) -> str:
+    of_images = np.count_nonzero(entry.read(longest)[0] < 0)
+    return f"Its images take {of_images:,}, and a lower --max-pixels shrinks them. " * bool(of_images) + (
         f"To keep all, build or train with {raised}, if the model takes that many. Or pass --overlong drop "
         "to leave them out, or --overlong truncate to cut their ends off."
     )

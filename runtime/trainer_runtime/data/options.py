@@ -100,6 +100,11 @@ class DataOptions(Options):
         "The most documents in a row, as in a batch without packing. The rest of the row is padding.",
         click.IntRange(min=1),
     )
+    max_pixels: int | None = flag(
+        None,
+        "Scale larger images down to so many pixels. The default is that of the model's image processor.",
+        click.IntRange(min=1),
+    )
     template_date: str | None = flag(
         None,
         "The date that the chat template takes for today. A run keeps the one that it began with.",

@@ -6,6 +6,7 @@ from trainer_runtime.system.terminal_text import quoted
 
 MAX_RECORD_CHARACTERS = 16 * 2**20
 MAX_NESTING = 64
+MAY_SKIP = " --skip-bad-records would skip and count such records."
 
 
 class BadRecord(Exception):
@@ -20,7 +21,7 @@ class BadRecord(Exception):
 def too_large() -> BadRecord:
     return BadRecord(
         f"the record is larger than the limit of {MAX_RECORD_CHARACTERS:,} characters",
-        "Split it, or save a long text as a plain text file, which has no limit.",
+        "Split it, give its images as paths, or save a long text as a plain text file, which has no limit.",
     )
 
 

@@ -8,6 +8,7 @@ from typing import Protocol
 import numpy as np
 
 from trainer_runtime.data import packing
+from trainer_runtime.data.images.placing import ImageOf, RowImage, find_images, rope_positions, row_images
 from trainer_runtime.data.tokens.token_cache import NO_LABELS, WEIGHTED, Entry, Tally
 from trainer_runtime.program import EXTRA_TARGETS, EXTRA_WEIGHTS, NO_TARGET, TOKEN_WEIGHTS
 from trainer_runtime.system.terminal_text import counted
@@ -18,6 +19,8 @@ class Documents(Protocol):
 
     @property
     def entry(self) -> Entry: ...
+    @property
+    def images(self) -> ImageOf | None: ...
     @property
     def index(self) -> np.ndarray: ...
     @property
@@ -47,6 +50,22 @@ class Row:
     inputs: dict[str, np.ndarray] = field(default_factory=dict)  # for `Ports.row_inputs`
     weighted: np.ndarray | None = None  # [T, K] of `id` and `weight`, if the data has weights
     members: np.ndarray = field(default_factory=lambda: np.zeros(0, np.int64))  # as `Epoch.members` gives
+    images: tuple[RowImage, ...] = ()
+    positions: np.ndarray | None = None  # M-RoPE's i32 [3, E] of the whole documents, if there are images
+
+    def with_images(self, image_of: ImageOf, decode_now: bool = True) -> Row:
+        """The row with the images that its tokens stand for, and with placeholders in their places."""
+        if not (found := list(find_images(self.tokens, image_of))):
+            return self
+        in_documents = found
+        if (sources := self.inputs.get("sources")) is not None:
+            in_documents = list(find_images(self.tokens[sources[: self.num_tokens]], image_of))
+        return replace(
+            self,
+            tokens=np.where(self.tokens < 0, np.int32(found[0][1].processor.token_id), self.tokens),
+            images=row_images(found, decode_now),
+            positions=rope_positions(in_documents, self.documents[0]),
+        )
 
     def weight_inputs(self, scale: float, targets_per_token: int) -> dict[str, np.ndarray]:
         """The row inputs that give each of its targets its weight times `scale`."""
@@ -194,8 +213,15 @@ class Epoch:
         number = self._order[position]
         return self._members[self._bounds[number] : self._bounds[number + 1]]
 
-    def row(self, position: int) -> Row:
-        """Builds a row. Past the last come empty ones, which fill an epoch's last update."""
+    def row(self, position: int, decode_now: bool = True) -> Row:
+        """Builds a row. Past the last come empty ones, which fill an epoch's last update.
+
+        Unless `decode_now`, its images take no memory until it is run.
+        """
+        row, images = self._row(position), self._corpus.images
+        return row.with_images(images, decode_now) if images else row
+
+    def _row(self, position: int) -> Row:
         corpus, row = self._corpus, empty_row(self._row_len)
         if position >= len(self):
             return row

@@ -15,6 +15,7 @@ import tokenizers
 from trainer_runtime.errors import UserError
 from trainer_runtime.system.terminal_text import printable
 
+PROCESSOR_FILES = ("processor_config.json", "preprocessor_config.json")  # which change no text's tokens
 # All that this package reads of a checkpoint, as patterns for a download.
 TOKENIZER_FILES = (
     "config.json",
@@ -25,6 +26,7 @@ TOKENIZER_FILES = (
     "chat_template.jinja",
     "chat_template.json",
     "additional_chat_templates/*.jinja",
+    *PROCESSOR_FILES,
 )
 _MATCHING_FIELDS = ("single_word", "lstrip", "rstrip", "normalized")
 ADDED_TOKEN_FIELDS = ("content", *_MATCHING_FIELDS, "special")
@@ -71,6 +73,7 @@ class Tokenizer:
         self.answer_end: list[int] = []
         self.stops: dict[int, str] = {}  # the tokens at which generation stops
         self.added_tokens: dict[int, tokenizers.AddedToken] = {}  # which are matched whole, before all others
+        self.image_ids: tuple[int, ...] = ()  # with a vision tower: an image's opening, placeholder and end
 
     @cached_property
     def special_spellings(self) -> frozenset[str]:
@@ -81,6 +84,10 @@ class Tokenizer:
         """Those of the added tokens that have a role, such as bos, eos or pad."""
         named = frozenset([*self.special_tokens.values(), *self.stops.values()])
         return named.intersection(token.content for token in self.added_tokens.values())
+
+    @cached_property
+    def image_spellings(self) -> tuple[str, ...]:
+        return tuple(self.added_tokens[it].content for it in self.image_ids)
 
     def reading_as_text(self, spellings: Collection[str]) -> Self:
         """A tokenizer that reads the special tokens and these others as text, and their aliases as them."""
@@ -125,6 +132,10 @@ class CheckpointTokenizer(Tokenizer):
         # We add `opening` ourselves, and the post-processor would also trim the white space from offsets.
         self._backend.post_processor = None
         self._find_ends(folder)
+        config = read_settings(folder, "config.json")
+        image_ids = [config.get(f"{name}_token_id") for name in ("vision_start", "image", "vision_end")]
+        if config.get("vision_config") and all(it in self.added_tokens for it in image_ids):
+            self.image_ids = tuple(image_ids)  # type: ignore[arg-type]
 
     def find(self, text: str) -> int | None:
         """The id of the one token that is written so."""

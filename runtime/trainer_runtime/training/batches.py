@@ -96,9 +96,11 @@ class BatchOrder:
         start, stop = progress.row, self._end_of_update(progress.row)
         own = rank_index // self._context_ranks
         mine = (first + own for first in range(start, stop, self._rows_at_once))
+        positions = (position if position < stop else self.rows for position in mine)
         return Batch(
             positions=range(start, stop),
-            rows=[epoch.row(position if position < stop else self.rows) for position in mine],
+            # The images of a later row are decoded while the device works on the one before it.
+            rows=[epoch.row(position, decode_now=not turn) for turn, position in enumerate(positions)],
             num_tokens=int(epoch.num_tokens[start:stop].sum()),
             num_targets=int(epoch.num_targets[start:stop].sum()),
             distinct_tokens=int(epoch.distinct_tokens[start:stop].sum()),

@@ -51,7 +51,7 @@ _FINGERPRINTS = {
     "model_fingerprint": "started from other weights",
     "model_checksum": "started from other weights",
     "adapter_fingerprint": "started from another --adapter, or from none",
-    "data_fingerprint": "read other data (or held out, tokenized or masked it differently)",
+    "data_fingerprint": "read other data or images (or held out, tokenized or masked it differently)",
     "best_by": "chose its best checkpoint on other held-out data",
 }
 

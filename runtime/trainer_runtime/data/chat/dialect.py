@@ -11,7 +11,7 @@ from typing import Any
 
 from trainer_runtime.data.chat.sandbox import Rendering, Template
 from trainer_runtime.data.problems import BadRecord
-from trainer_runtime.data.records.messages import THINK_BLOCK, TRAINED, WEIGHT, Message
+from trainer_runtime.data.records.messages import IMAGE_MARK, IMAGES, THINK_BLOCK, TRAINED, WEIGHT, Message
 
 Tools = list[dict[str, Any]]
 
@@ -23,6 +23,7 @@ ASK, ASK_AGAIN = {"role": "user", "content": "Xask"}, {"role": "user", "content"
 EARLIER, ANSWER = {"role": "assistant", "content": "Xearlier"}, {"role": "assistant", "content": "Xanswer"}
 USE_TOOL = {"role": "assistant", "content": "", "tool_calls": [_CALL]}
 REPLY = {"role": "tool", "content": "Xreply", "tool_call_id": _CALL["id"], "name": "Xcall"}
+_IMAGE_PART = {"type": "image"}
 
 _END_ON_ITS_OWN_LINE = re.compile(r"\n</think>\n\s*")
 # Text that only speaks of the tag has it in quotes, or between words.
@@ -30,12 +31,23 @@ _END_ANYWHERE = re.compile(r"""(?<![`'"])</think>(?![`'".,;:)]| [a-z])\s*|(?<=[.
 
 
 class Dialect:
-    def __init__(self, template: Template, variables: dict[str, Any]) -> None:
-        self._template, self._variables = template, variables
+    def __init__(self, template: Template, variables: dict[str, Any], image_text: str = "") -> None:
+        """`image_text` stands for an image, in case the template knows none."""
+        self._template, self._variables, self._image_text = template, variables, image_text
         self.source = template.source
 
     def render(self, messages: list[Message], tools: Tools, prompt: bool = False) -> Rendering:
-        return self._render(list(map(_in_parts, messages)) if self._needs_parts else messages, tools, prompt)
+        shown = (self._with_images(it) if IMAGES in it else it for it in messages)
+        return self._render(list(map(_in_parts, shown) if self._needs_parts else shown), tools, prompt)
+
+    def _with_images(self, message: Message) -> Message:
+        """The message with a part for each image, or else with the model's tokens for it."""
+        message, (first, *others) = dict(message), message["content"].split(IMAGE_MARK)
+        del message[IMAGES]
+        if not self._writes_images:
+            return message | {"content": self._image_text.join([first, *others])}
+        parts = [_text_part(first), *(part for text in others for part in (_IMAGE_PART, _text_part(text)))]
+        return message | {"content": [part for part in parts if part.get("text") != ""]}
 
     def _render(self, messages: list[Message], tools: Tools, prompt: bool = False) -> Rendering:
         fixed = {"tools": tools or self._variables.get("tools"), "add_generation_prompt": prompt}
@@ -61,6 +73,13 @@ class Dialect:
             with suppress(BadRecord):
                 return "Xcall" in self.render([*opening, ASK], TOOLS, prompt=True).text
         return True
+
+    @cached_property
+    def _writes_images(self) -> bool:
+        with suppress(BadRecord):
+            question = ASK | {"content": [_IMAGE_PART, _text_part("Xask")]}
+            return self._image_text in self.render_sample([question], [], prompt=True).text
+        return False
 
     @cached_property
     def _needs_parts(self) -> bool:
@@ -107,8 +126,13 @@ class Dialect:
         return None
 
 
+def _text_part(text: str) -> dict[str, str]:
+    return {"type": "text", "text": text}
+
+
 def _in_parts(message: Message) -> Message:
-    return {**message, "content": [{"type": "text", "text": message["content"] or ""}]}
+    content = message["content"] or ""
+    return message if isinstance(content, list) else {**message, "content": [_text_part(content)]}
 
 
 def _in_call_style(message: Message, null_content: bool, text_arguments: bool) -> Message:

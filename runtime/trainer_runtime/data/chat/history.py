@@ -15,6 +15,7 @@ from trainer_runtime.data.chat.omissions import lost_from_answer, refuse_lost_pr
 from trainer_runtime.data.chat.sandbox import Rendering
 from trainer_runtime.data.chat.turns import TurnFinder, Turns, UnreadableTurns, assistants
 from trainer_runtime.data.problems import BadRecord
+from trainer_runtime.data.records.media import ImageSource
 from trainer_runtime.data.records.messages import Message
 from trainer_runtime.data.tokenizer import CharacterRange
 
@@ -27,6 +28,7 @@ class Document(NamedTuple):
     text: str
     targets: list[CharacterRange]
     turns: Turns  # where its answers lie
+    images: tuple[ImageSource, ...] = ()
 
 
 @dataclass

@@ -9,11 +9,11 @@ from trainer_runtime.data.chat.dialect import Dialect, Tools
 from trainer_runtime.data.chat.sandbox import Rendering
 from trainer_runtime.data.escapes import strings_in
 from trainer_runtime.data.problems import BadRecord
-from trainer_runtime.data.records.messages import Message
+from trainer_runtime.data.records.messages import IMAGE_MARK, IMAGES, Message
 from trainer_runtime.data.records.unused import is_bookkeeping, is_empty
 from trainer_runtime.system.terminal_text import quoted
 
-_KNOWN_FIELDS = ("role", "content", "tool_calls", "reasoning_content", "reasoning", "thinking")
+_KNOWN_FIELDS = ("role", "content", "tool_calls", "reasoning_content", "reasoning", "thinking", IMAGES)
 _CALLS = re.compile(r"(?i)(tool|function)[-_ ]?(call|use|invocation)s?")
 _NOT_A_LETTER = re.compile(r"\W+")
 _ANOTHER = "Name a --chat-template that writes {}, such as {}"
@@ -128,6 +128,8 @@ def _holds(text: str, words: str) -> bool:
     """Whether `text` has these words, but for white space, punctuation and JSON's escapes."""
     if (words := words.strip()) in text or json.dumps(words, ensure_ascii=False)[1:-1] in text:
         return True
+    if IMAGE_MARK in words:
+        return all(_holds(text, piece) for piece in words.split(IMAGE_MARK))
     forms = (words, json.dumps(words, ensure_ascii=False), json.dumps(words))
     letters = _letters(text)
     return any(it and it in letters for it in map(_letters, forms))

@@ -15,8 +15,10 @@ from trainer_runtime.data.chat.sandbox import Rendering, Template
 from trainer_runtime.data.chat.turns import TurnFinder, assistants
 from trainer_runtime.data.escapes import Escapes, first_spelling
 from trainer_runtime.data.options import DataOptions
+from trainer_runtime.data.problems import BadRecord
 from trainer_runtime.data.records.kinds import Chat
-from trainer_runtime.data.records.messages import TRAINED, WEIGHT
+from trainer_runtime.data.records.media import without_tower
+from trainer_runtime.data.records.messages import IMAGES, TRAINED, WEIGHT, Message
 from trainer_runtime.data.tokenizer import Tokenizer
 from trainer_runtime.errors import UserError
 from trainer_runtime.system.terminal_text import printable, quoted
@@ -73,7 +75,8 @@ class ChatRenderer:
 
     def _new_format(self, name: str, variables: str) -> _Format:
         given = self._tokenizer.special_tokens | self._options.chat_template_kwargs | json.loads(variables)
-        return _Format(Dialect(self._template(name), given), self._tokenizer, self._options)
+        dialect = Dialect(self._template(name), given, "".join(self._tokenizer.image_spellings))
+        return _Format(dialect, self._tokenizer, self._options)
 
     def _format_of(self, chat: Chat) -> _Format:
         return self._formats(self._template_name(chat), json.dumps(chat.variables))
@@ -103,6 +106,9 @@ class ChatRenderer:
         """Renders the chat. `train_on` takes the place of the option."""
         train_on, has_weights = train_on or self._options.train_on, any(WEIGHT in it for it in chat.messages)
         everything = train_on != "assistant" and self.trains_every_token(chat)
+        has_images = any(IMAGES in message for message in chat.messages)
+        if has_images and not self._tokenizer.image_ids:
+            raise without_tower()
         form = self._format_of(chat)
         warnings = [_ENDED_TWICE] if self._remove_closing_tokens(chat, form) else []
         marks = {index: chat.messages[index].get(TRAINED, True) for index in assistants(chat.messages)}
@@ -118,10 +124,23 @@ class ChatRenderer:
         whole = form.dialect.render(chat.messages, chat.tools)
         documents = form.history.documents(chat.messages, chat.tools, whole, trained, everything, has_weights)
         warnings += self._warnings(chat, trained, form, whole, len(documents))
+        if has_images:
+            documents = [self._with_images(document, chat.messages) for document in documents]
         if not is_escaped:
             return RenderedChat(documents, self._tokenizer, warnings)
         traded = [it._replace(text=escapes.traded(it.text)) for it in documents]
         return RenderedChat(traded, escapes.tokenizer, [*warnings, _KEPT_AS_TEXT])
+
+    def _with_images(self, document: Document, messages: list[Message]) -> Document:
+        """Adds the images of the whole chat, or those before the last answer of a turn's own document."""
+        written = document.text.count(self._tokenizer.image_spellings[1])
+        for shown in messages, messages[: max(document.turns, default=len(messages))]:
+            if len(images := tuple(it for message in shown for it in message.get(IMAGES, ()))) == written:
+                return document._replace(images=images)
+        raise BadRecord(
+            "the chat template does not write each of its images once",
+            "Use the model's own template, and remove any image token from the messages' text.",
+        )
 
     def _warnings(
         self, chat: Chat, trained: list[int], form: _Format, whole: Rendering, documents: int

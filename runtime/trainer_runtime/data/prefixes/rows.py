@@ -128,10 +128,10 @@ class _SharedEpoch(Epoch):
         super().__init__(corpus, index, *_documents(tree, self._nodes, layout.bounds), order)
         self._row_len, self.distinct_tokens = row_len, layout.distinct[order]
 
-    def row(self, position: int) -> Row:
+    def _row(self, position: int) -> Row:
         seq_len, held, shared = self._corpus.seq_len, packing.DistinctTokens(self._tree), []
         if self._row_len == seq_len:
-            return super().row(position)
+            return super()._row(position)
         if position < len(self):
             number = self._order[position]
             for node in self._nodes[self._node_bounds[number] : self._node_bounds[number + 1]].tolist():
@@ -141,4 +141,4 @@ class _SharedEpoch(Epoch):
         if self._corpus.paired:
             prompts, _, _ = pair_sizes(self._index[self.members(position)])
             shared = np.column_stack([shared, prompts - 1]).ravel().tolist()
-        return share(super().row(position), shared, seq_len)
+        return share(super()._row(position), shared, seq_len)

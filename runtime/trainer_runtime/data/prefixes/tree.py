@@ -9,6 +9,7 @@ from functools import partial
 import numpy as np
 
 from trainer_runtime.data.fitting import pair_sizes
+from trainer_runtime.data.images.placing import before_image
 from trainer_runtime.data.packing import permutation
 from trainer_runtime.data.tokens.token_cache import NO_LABELS, Entry
 from trainer_runtime.program import NO_TARGET
@@ -38,7 +39,7 @@ class PrefixTree:
         documents, common = _sort_by_prefix(np.asarray(entry.tokens), index["start"], index["length"])
         needed = np.maximum(common, np.append(common[1:], 0))
         plain = _plainly_labelled(entry, index, documents, needed)
-        return cls._of_sorted(documents, index["length"], common, plain)
+        return cls._of_sorted(entry.tokens, index["start"], index["length"], documents, common, plain)
 
     @classmethod
     def of_tokens(
@@ -46,13 +47,21 @@ class PrefixTree:
     ) -> PrefixTree:
         """The tree of documents in memory, of which only the first `shareable` tokens count as common."""
         documents, common = _sort_by_prefix(tokens, starts, lengths)
-        return cls._of_sorted(documents, lengths, common, shareable[documents])
+        return cls._of_sorted(tokens, starts, lengths, documents, common, shareable[documents])
 
     @classmethod
     def _of_sorted(
-        cls, documents: np.ndarray, lengths: np.ndarray, common: np.ndarray, limits: np.ndarray
+        cls,
+        tokens: np.ndarray,
+        starts: np.ndarray,
+        lengths: np.ndarray,
+        documents: np.ndarray,
+        common: np.ndarray,
+        limits: np.ndarray,
     ) -> PrefixTree:
         shared = np.maximum(np.minimum(common, np.minimum(limits, np.roll(limits, 1))) - 1, 0)
+        for node in np.flatnonzero(tokens[starts[documents] + shared] < 0):  # an image is shared only whole
+            shared[node] = before_image(tokens[starts[documents[node]] :], shared[node])
         return cls(documents, lengths[documents], shared, _parents(shared))
 
     @classmethod

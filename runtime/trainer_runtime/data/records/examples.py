@@ -20,6 +20,7 @@ from trainer_runtime.data.records.columns import (
     renamed,
 )
 from trainer_runtime.data.records.fields import fields_of, keyword, list_of, listed, take, text_of
+from trainer_runtime.data.records.images import with_images
 from trainer_runtime.data.records.kinds import (
     Chat,
     Completion,
@@ -39,7 +40,8 @@ from trainer_runtime.data.records.marks import (
     take_record_weight,
     take_weight,
 )
-from trainer_runtime.data.records.messages import NOTES, TRAINED, Message, read_messages, refuse_media
+from trainer_runtime.data.records.media import IMAGE_FIELDS, ImageSource, refuse_other_media, take_images
+from trainer_runtime.data.records.messages import NOTES, TRAINED, Message, read_messages
 from trainer_runtime.data.records.named_formats import PROMPT_FORMATS, PromptFormat
 from trainer_runtime.data.records.pairs import read_pair
 from trainer_runtime.data.records.token_ids import TOKENIZED_FIELDS
@@ -87,7 +89,7 @@ def read_example(
     columns = fields
     if (named_columns or record_format) and not paired:
         columns = chosen_columns(fields, named_columns or {}, record_format)
-    refuse_media(columns if "text" in columns else fields)
+    images = _take_media(fields, columns)
     if not paired:
         refuse_comparisons(fields if record_format == "trl" and not named_columns else columns)
     example: Example
@@ -99,6 +101,7 @@ def read_example(
         example, rest = _prompted(columns, PROMPT_FORMATS[record_format])
     else:
         example, rest = _read_form(columns)
+    example = with_images(example, images, rest)
     if not isinstance(example, Text | Pair):  # whose label is its class
         refuse_undesirable(whole, may_be_a_class=bool(chosen_fields or named_columns or record_format))
         left_out = (name for name in _SHAPES_A_PROMPT if name not in columns and fields.get(name))
@@ -112,6 +115,18 @@ def read_example(
     return (
         replace(example, notes=(*example.notes, *notes), weight=weight) if notes or weight != 1 else example
     )
+
+
+def _take_media(fields: Fields, columns: Fields) -> list[ImageSource] | None:
+    """Removes the record's images, which no format leaves out unless it reads plain text."""
+    holder = columns if "text" in columns else fields
+    refuse_other_media(holder)
+    if images := take_images(holder):
+        for name in IMAGE_FIELDS:
+            columns.pop(name, None)
+        if isinstance(prompt := columns.get("prompt"), str):  # only a chat has a place for an image
+            columns["prompt"] = [{"role": "user", "content": prompt}]
+    return images
 
 
 def _refuse_answer_apart(chat: Chat, unused: Fields, used: set[str]) -> None:

@@ -58,6 +58,6 @@ def text_of(value: Any, what: str) -> str:
     """Reads a string. A whole number counts as one, since a spreadsheet turns the answer "42" into it."""
     if value is None:
         return ""
-    if type(value) not in (str, int):
+    if not (isinstance(value, str) or type(value) is int):
         raise wrong_type(what, value, "a string")
     return str(value)

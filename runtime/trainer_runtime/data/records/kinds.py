@@ -3,6 +3,7 @@
 from dataclasses import dataclass, field
 from typing import Any
 
+from trainer_runtime.data.records.media import ImageSource
 from trainer_runtime.data.records.messages import Message
 
 
@@ -43,6 +44,7 @@ class Chat(Example):
 @dataclass(frozen=True)
 class Tokenized(Example):
     fields: dict[str, Any]
+    images: tuple[ImageSource, ...] = ()
 
 
 @dataclass(frozen=True)

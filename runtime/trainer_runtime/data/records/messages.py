@@ -12,6 +12,15 @@ from trainer_runtime.data.formats.json_records import parse_embedded
 from trainer_runtime.data.problems import BadRecord
 from trainer_runtime.data.records.fields import fields_of, keyword, list_of, take, text_of
 from trainer_runtime.data.records.marks import part_of_a_turn, take_part_mark, take_turn_mark
+from trainer_runtime.data.records.media import (
+    IMAGE_FIELDS,
+    ImageSource,
+    count_mismatch,
+    refuse_other_media,
+    take_image_of_part,
+    take_images,
+    untrained_medium,
+)
 from trainer_runtime.data.records.tools import read_call
 from trainer_runtime.data.records.unused import unused_within
 from trainer_runtime.system.terminal_text import quoted
@@ -25,6 +34,10 @@ TRAINED = "train"
 WEIGHT = "weight"
 # Warnings about a message, which its chat takes over. No field has this key, as theirs are in lower case.
 NOTES = "Notes"
+# On a message with images, one for each IMAGE_MARK in its content. None is one that the record's list has.
+IMAGES = "Images"
+IMAGE_MARK = "\ufdd1"  # Unicode keeps this for a program's own use
+_PLACEHOLDER = re.compile(r"<image>|<\|vision_start\|><\|image_pad\|><\|vision_end\|>")
 THINK_BLOCK = re.compile(r"\s*<think>(.*?)</think>\s*", re.DOTALL)
 
 _SPELLINGS = {
@@ -48,17 +61,16 @@ _REASONING_FIELDS = ("reasoning_content", "reasoning", "thinking", "thought")
 _ROLE_FIELDS = ("role", "from", "speaker")
 _TEXT_PARTS = ("text", "input_text", "output_text", "refusal")
 _REASONING_PARTS = ("thinking", "reasoning", "reasoning_text")
+_IMAGE_PARTS = ("image", "image_url", "input_image", "inline_data", "inlinedata")
 _MEDIA = ("image", "video", "audio", "file", "document", "inline_data", "inlinedata")
 
 
-def refuse_media(fields: dict[str, Any]) -> None:
-    for name in ("image", "images", "image_url", "video", "videos", "audio", "audios"):
-        if fields.get(name):
-            raise _media(name)
-
-
-def _media(name: str) -> BadRecord:
-    return BadRecord(f"it holds {quoted(name)} content", "Only text is trained on, and nothing is fetched.")
+def with_placeholders_marked(message: Message, unless_any: int = 0) -> Message:
+    """The message with a mark for each `<image>` or, if it has none, with so many marks before its text."""
+    content, count = _PLACEHOLDER.subn(IMAGE_MARK, message["content"])
+    if not count:
+        content, count = IMAGE_MARK * unless_any + content, unless_any
+    return message | {"content": content, IMAGES: [None] * count} if count else message
 
 
 def read_messages(value: Any, what: str) -> list[Message]:
@@ -129,7 +141,8 @@ def _read_role(name: Any) -> str:
 
 def _read_message(role: str, fields: dict[str, Any]) -> list[Message]:
     """One message in our form; or several, if a user's message held the replies of tools."""
-    refuse_media(fields)
+    refuse_other_media(fields)
+    images = take_images(fields)
     content = take(fields, "content", "value", "text", "parts", "refusal", "output")
     parts = _Parts()
     parts.add_calls(take(fields, "tool_calls", "function_call"))
@@ -146,6 +159,8 @@ def _read_message(role: str, fields: dict[str, Any]) -> list[Message]:
     if not parts.text and content is None and not (calls or reasoning):
         _refuse_stray_text(fields)
     message: Message = {"role": role, "content": parts.text, **fields}
+    if images or parts.images:
+        message = _with_images(message, parts.images, images or [])
     if reasoning:
         message["reasoning_content"] = reasoning
     if calls:
@@ -157,6 +172,17 @@ def _read_message(role: str, fields: dict[str, Any]) -> list[Message]:
     messages = parts.replies if parts.replies and not parts.text and not calls else [*parts.replies, message]
     _note(messages[-1], parts.notes)
     return messages
+
+
+def _with_images(message: Message, of_parts: list[ImageSource | None], listed: list[ImageSource]) -> Message:
+    """Adds the images of the message's parts, or else those that it lists beside its content."""
+    if message["role"] == "assistant":
+        raise BadRecord("an assistant's turn has an image", "The model writes only text. Move the image.")
+    places = of_parts or with_placeholders_marked(message, len(listed))[IMAGES]
+    if listed and places != [None] * len(listed):
+        raise count_mismatch(places.count(None), len(listed))
+    marked = message if of_parts else with_placeholders_marked(message, len(listed))
+    return marked | {IMAGES: listed or of_parts}
 
 
 def _refuse_stray_text(fields: dict[str, Any]) -> None:
@@ -189,6 +215,7 @@ class _Parts:
         self.text = self.reasoning = ""
         self.calls: list[dict[str, Any]] = []
         self.replies: list[Message] = []
+        self.images: list[ImageSource | None] = []
         self.notes: list[str] = []
         self.untrained_by = ""  # a mark against training, if a part or a call has one
 
@@ -206,11 +233,15 @@ class _Parts:
                 self.text += text_of(part, "a message's content")
 
     def _add(self, part: dict[str, Any]) -> None:
-        refuse_media(part)
+        refuse_other_media(part)
         self.untrained_by = take_part_mark(part) or self.untrained_by
         kind = keyword(str(part.get("type") or ("text" if "text" in part else next(iter(part), "text"))))
         is_thought = isinstance(part.get("thought"), bool) and part.pop("thought")
-        if kind in _REASONING_PARTS or is_thought:
+        if kind in _IMAGE_PARTS or any(map(part.get, IMAGE_FIELDS)):
+            images: Any = take_images(part) if part.get("images") else [take_image_of_part(part)]
+            self.images += images
+            self.text += IMAGE_MARK * len(images) + text_of(part.pop("text", None), "a text part")
+        elif kind in _REASONING_PARTS or is_thought:
             self.reasoning += text_of(
                 take(part, "thinking", "reasoning", "text", "content", "value"), "reasoning"
             )
@@ -226,7 +257,7 @@ class _Parts:
             fields = {**labels, "content": take(part, "content", "response", "value", "output")}
             self.replies += _read_message("tool", fields_of(fields, "a tool's reply"))
         elif any(medium in kind for medium in _MEDIA):
-            raise _media(kind)
+            raise untrained_medium(kind)
         else:
             raise BadRecord(f"unknown content part {quoted(kind)}", "Make it a part of type 'text'.")
         self.notes += unused_within("a content part", part)

@@ -14,11 +14,12 @@ from trainer_runtime.data.formats.files import DataFile, Selection
 from trainer_runtime.data.formats.json_records import DataRecord
 from trainer_runtime.data.formats.reading import SliceCursor, read_records
 from trainer_runtime.data.options import DataOptions
-from trainer_runtime.data.problems import BadRecord
+from trainer_runtime.data.problems import MAY_SKIP, BadRecord
 from trainer_runtime.data.records.examples import NO_KNOWN_FORM, read_example
 from trainer_runtime.data.records.kinds import Example
 from trainer_runtime.data.records.padding import without_padding
-from trainer_runtime.data.tokenizer import TOKENIZER_FILES
+from trainer_runtime.data.tokenizer import PROCESSOR_FILES, TOKENIZER_FILES
+from trainer_runtime.data.tokens.images import as_reference
 from trainer_runtime.data.tokens.jobs import JobMaker
 from trainer_runtime.data.tokens.long_text import tidy_ends
 from trainer_runtime.data.tokens.token_cache import Document, Notice, file_digest
@@ -53,7 +54,8 @@ class DocumentReader:
     def cache_key(self) -> Any:
         """Everything that the documents depend on. The row length and the files' names are not among it."""
         folder, options = self._folder, self._options
-        side_files = folder and [path for name in TOKENIZER_FILES for path in sorted(folder.glob(name))]
+        names = [name for name in TOKENIZER_FILES if name not in PROCESSOR_FILES]
+        side_files = folder and [path for name in names for path in sorted(folder.glob(name))]
         return {
             "files": [(file.kind, file.encoding, _digest(file.path)) for file in self._files],
             "selections": [
@@ -85,6 +87,8 @@ class DocumentReader:
                     f"the model's vocabulary of {self._vocab_size:,}. Use the model's own tokenizer."
                 )
             item.record = record
+            if item.images:
+                item.images = [as_reference(item.file, source) for source in item.images]
             yield item.times(weight)
         for file, version in zip(self._files, self._versions, strict=True):
             if _version(file.path) != version:  # the tokens would be cached under another content's key
@@ -181,7 +185,7 @@ class DocumentReader:
         place = self._files[number].place(record.line) + (
             f" (record {record.ordinal})" if record.ordinal else ""
         )
-        way_out = " --skip-bad-records would skip and count such records." if record.can_skip else ""
+        way_out = MAY_SKIP if record.can_skip else ""
         if self._files[number].kind in ("csv", "tsv") and problem.cause.startswith(NO_KNOWN_FORM):
             way_out = " A table's first row must name its columns, so remove any title above them."
             way_out += " A .tsv file is split at tabs alone." * (self._files[number].kind == "tsv")

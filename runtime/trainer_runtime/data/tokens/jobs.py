@@ -6,6 +6,8 @@ from functools import cached_property
 from itertools import accumulate
 from pathlib import Path
 
+import numpy as np
+
 from trainer_runtime.data.chat.renderer import ChatRenderer, RenderedChat
 from trainer_runtime.data.escapes import Escapes, escaped, first_spelling
 from trainer_runtime.data.options import DataOptions
@@ -22,7 +24,8 @@ from trainer_runtime.data.records.kinds import (
     Tokenized,
     Untrained,
 )
-from trainer_runtime.data.records.messages import TRAINED, WEIGHT
+from trainer_runtime.data.records.media import count_mismatch, without_tower
+from trainer_runtime.data.records.messages import IMAGES, TRAINED, WEIGHT
 from trainer_runtime.data.records.named_formats import PROMPT_FORMATS
 from trainer_runtime.data.records.token_ids import read_tokenized
 from trainer_runtime.data.tokenizer import Tokenizer, load_tokenizer
@@ -165,11 +168,10 @@ class JobMaker:
         if not rendered.documents:
             yield Notice(file, line, NO_TARGETS)
         weights = {index: it[WEIGHT] for index, it in enumerate(chat.messages) if WEIGHT in it}
-        for number, (text, targets, turns) in enumerate(rendered.documents):
+        for number, (text, targets, turns, images) in enumerate(rendered.documents):
             weighted = [(span, weight) for index, weight in weights.items() for span in turns.get(index, ())]
-            yield MaskedJob(
-                file, line, text, targets, rendered.tokenizer, True, same_chat=number > 0, weighted=weighted
-            )
+            job = MaskedJob(file, line, text, targets, rendered.tokenizer, is_chat=True, same_chat=number > 0)
+            yield replace(job, weighted=weighted, images=images) if weighted or images else job
 
     def _render(self, chat: Chat, train_on: str | None = None) -> RenderedChat:
         answers, warnings = (it for it in chat.messages if it["role"] == "assistant"), []
@@ -192,10 +194,10 @@ class JobMaker:
         if chosen == rejected:
             warnings.append("whose two answers are the same, and so teach nothing")
         yield from self.warn(file, line, dict.fromkeys(warnings))
+        messages = pair.chosen.messages if isinstance(pair.chosen, Chat) else []
+        images = [image for message in messages for image in message.get(IMAGES, ())]
         for is_rejected in (False, True):
-            yield AnswerJob(
-                file, line, (prompt, chosen, rejected), isinstance(pair.chosen, Chat), is_rejected
-            )
+            yield AnswerJob(file, line, (prompt, chosen, rejected), bool(messages), is_rejected, images)
 
     def _answer_texts(self, example: Chat | Completion, warnings: list[str]) -> list[tuple[Tokenizer, str]]:
         """The prompt, and the prompt with its answer, each with its tokenizer. Adds to `warnings`."""
@@ -212,17 +214,37 @@ class JobMaker:
                 "It rewrites earlier turns. Move all but the last turn into the prompt.",
             )
         warnings += rendered.warnings
-        text, targets, _ = rendered.documents[0]
+        text, targets, *_ = rendered.documents[0]
         return [(rendered.tokenizer, text[: targets[0][0]]), (rendered.tokenizer, text)]
 
     def _documents(self, file: int, line: int, example: Tokenized) -> Iterator[Item]:
-        for tokens, labels, weights, target_ids in read_tokenized(example.fields, self._vocab_size):
-            if not len(tokens):
+        documents = [
+            Document(file, line, tokens, labels, weights=weights, target_ids=target_ids)
+            for tokens, labels, weights, target_ids in read_tokenized(example.fields, self._vocab_size)
+        ]
+        for it in self._with_images(documents, example) if example.images else documents:
+            if not len(it.tokens):
                 yield Notice(file, line, "empty")
                 continue
-            if not count_targets(tokens if labels is None else labels):
+            if not count_targets(it.tokens if it.labels is None else it.labels):
                 yield Notice(file, line, "without a target, kept as given", dropped=False)
-            yield Document(file, line, tokens, labels, weights=weights, target_ids=target_ids)
+            yield it
+
+    def _with_images(self, documents: list[Document], example: Tokenized) -> list[Document]:
+        """Gives each run of placeholders, however long it is, the next of the record's images."""
+        if not self._tokenizer.image_ids:
+            raise without_tower()
+        token, taken, placed = self._tokenizer.image_ids[1], 0, []
+        for document in documents:
+            repeats = (document.tokens == token) & (np.append(-1, document.tokens)[:-1] == token)
+            document = document.taking(~repeats)
+            places = np.flatnonzero(document.tokens == token)
+            images, taken = example.images[taken : taken + len(places)], taken + len(places)
+            if len(images) == len(places):
+                placed.append(document.with_images(places, images) if images else document)
+        if taken != len(example.images):
+            raise count_mismatch(taken, len(example.images))
+        return placed
 
 
 def _whole_characters(text: str) -> str:

@@ -1,7 +1,7 @@
 """Tokenized documents on disk: written once as a stream, checked, and then memory-mapped.
 
-An entry is a folder of four flat arrays and a manifest of their checksums. It gets its name only when it is
-whole, and one that was damaged later is simply made again.
+An entry is a folder of four flat arrays, two more if it has images, and a manifest of their checksums. It
+gets its name only when it is whole, and one that was damaged later is simply made again.
 """
 
 import errno
@@ -9,15 +9,17 @@ import hashlib
 import json
 import shutil
 from collections import Counter
-from collections.abc import Callable, Iterable
+from collections.abc import Callable, Iterable, Sequence
 from contextlib import ExitStack
 from dataclasses import astuple, dataclass, field, replace
+from functools import cached_property
 from pathlib import Path
 from typing import IO, Any
 
 import numpy as np
 
 from trainer_runtime import __version__
+from trainer_runtime.data.images.placing import FIRST_IMAGE
 from trainer_runtime.data.tokens.eviction import Lease, evict, size_limit
 from trainer_runtime.errors import UserError
 from trainer_runtime.program import NO_TARGET
@@ -46,6 +48,7 @@ INDEX = np.dtype(
     ]
 )
 _ARRAYS = {"tokens": TOKEN, "labels": TOKEN, "weighted": WEIGHTED, "index": INDEX}
+_IMAGE_ARRAYS = {"image_bytes": np.dtype("u1"), "image_ends": np.dtype("<i8")}
 
 
 @dataclass(slots=True)
@@ -59,6 +62,18 @@ class Document:
     record: int = 1
     weights: np.ndarray | None = None  # unshifted: [length], or [length, K] beside `target_ids`
     target_ids: np.ndarray | None = None  # [length, K], which are predicted in the place of the labels
+    images: Sequence[Any] = ()  # the tokens of the nth are FIRST_IMAGE + n. The cache takes them as bytes.
+
+    def with_images(self, places: np.ndarray, images: Sequence[Any]) -> "Document":
+        """The document with one of these images at each of the places. None is a target."""
+        tokens, labels = self.tokens.copy(), (self.tokens if self.labels is None else self.labels).copy()
+        tokens[places], labels[places] = FIRST_IMAGE + np.arange(len(images)), NO_TARGET
+        return replace(self, tokens=tokens, labels=labels, images=images)
+
+    def taking(self, places: np.ndarray) -> "Document":
+        """The document with only these of its places."""
+        arrays = {name: getattr(self, name) for name in ("tokens", "labels", "weights", "target_ids")}
+        return replace(self, **{name: it[places] for name, it in arrays.items() if it is not None})
 
     def times(self, weight: float) -> "Document":
         if weight == 1:
@@ -105,6 +120,8 @@ class Entry:
     checksums: dict[str, str]
     lease: Lease | None = None
     weighted: np.ndarray = field(default_factory=lambda: np.zeros(0, WEIGHTED))
+    image_bytes: np.ndarray = field(default_factory=lambda: np.zeros(0, np.uint8))  # of the distinct ones
+    image_ends: np.ndarray = field(default_factory=lambda: np.zeros(0, np.int64))
 
     def __reduce__(self) -> tuple[Any, ...]:
         """Another process maps the same files, and is not sent a copy of every token."""
@@ -120,6 +137,19 @@ class Entry:
         """Its unshifted targets' `id` and `weight`, as [length, width]. None if all the weights are 1."""
         start, length, width = (int(document[name]) for name in ("weight_start", "length", "width"))
         return self.weighted[start : start + length * width].reshape(length, width) if width else None
+
+    def document(self, place: np.void) -> Document:
+        """An element of the index as it was written, but for its images."""
+        tokens, labels = self.read(place)
+        document = Document(int(place["file"]), int(place["line"]), tokens, record=int(place["record"]))
+        document.labels = None if place["label_start"] == NO_LABELS else labels
+        document.same_chat = bool(place["chat"] != place["start"])
+        if (weighted := self.weights_of(place)) is not None:
+            document.weights, document.target_ids = weighted["weight"], weighted["id"]
+        return document
+
+    def image(self, number: int) -> memoryview:
+        return self.image_bytes[self.image_ends[number - 1] if number else 0 : self.image_ends[number]].data
 
 
 def count_targets(labels: np.ndarray) -> int:
@@ -190,6 +220,7 @@ def _write_arrays(folder: Path, stream: Iterable[Document | Notice]) -> list[Tal
         tokens, labels, weighted, index = (
             stack.enter_context((folder / name).open("xb")) for name in _ARRAYS
         )
+        images = _ImageWriter(folder, stack)
         latest = np.zeros(0, INDEX)  # held back while its document may continue
         for item in stream:
             if isinstance(item, Notice):
@@ -211,9 +242,35 @@ def _write_arrays(folder: Path, stream: Iterable[Document | Notice]) -> list[Tal
                 chat = latest["chat"][0] if item.same_chat else start
                 places = start, label_start, *weight_place, chat, item.line, item.record
                 latest = np.array([(*places, length, targets, item.file)], INDEX)
-            tokens.write(item.tokens.astype(TOKEN).tobytes())
+            tokens.write((images.add(item) if item.images else item.tokens).astype(TOKEN).tobytes())
         index.write(latest.tobytes())
     return [Tally(*kind, count, *first_places[kind]) for kind, count in counts.items()]
+
+
+class _ImageWriter:
+    """Writes each distinct image once. An entry without any has no files for them."""
+
+    def __init__(self, folder: Path, stack: ExitStack) -> None:
+        self._folder, self._stack = folder, stack
+        self._numbers: dict[bytes, int] = {}
+
+    @cached_property
+    def _files(self) -> list[IO[bytes]]:
+        return [self._stack.enter_context((self._folder / name).open("xb")) for name in _IMAGE_ARRAYS]
+
+    def add(self, document: Document) -> np.ndarray:
+        """Gives the document's tokens, with its images numbered as the entry has them."""
+        numbers, tokens = np.array(list(map(self._number, document.images))), document.tokens.copy()
+        tokens[tokens < 0] = FIRST_IMAGE + numbers[tokens[tokens < 0] - FIRST_IMAGE]
+        return tokens
+
+    def _number(self, image: bytes) -> int:
+        if (key := hashlib.sha256(image).digest()) not in self._numbers:
+            self._numbers[key] = len(self._numbers)
+            contents, ends = self._files
+            contents.write(image)
+            ends.write(np.array(contents.tell(), _IMAGE_ARRAYS["image_ends"]).tobytes())
+        return self._numbers[key]
 
 
 def _write_weighted(file: IO[bytes], document: Document, weights: np.ndarray) -> tuple[int, int]:
@@ -227,15 +284,17 @@ def _write_weighted(file: IO[bytes], document: Document, weights: np.ndarray) ->
 
 
 def _checksums(folder: Path) -> dict[str, str]:
-    return {name: file_digest(folder / name) for name in _ARRAYS}
+    names = [*_ARRAYS, *(name for name in _IMAGE_ARRAYS if (folder / name).exists())]
+    return {name: file_digest(folder / name) for name in names}
 
 
 def _map(folder: Path, tallies: Iterable[Tally], checksums: dict[str, str]) -> Entry:
     def array(name: str) -> np.ndarray:
+        dtype = (_ARRAYS | _IMAGE_ARRAYS)[name]
         if not (folder / name).stat().st_size:  # an empty file cannot be mapped
-            return np.zeros(0, _ARRAYS[name])
-        return np.asarray(np.memmap(folder / name, _ARRAYS[name], mode="r"))
+            return np.zeros(0, dtype)
+        return np.asarray(np.memmap(folder / name, dtype, mode="r"))
 
     lease = Lease(folder)
-    arrays = {name: array(name) for name in _ARRAYS}
+    arrays = {name: array(name) for name in checksums}
     return Entry(folder, tallies=tuple(tallies), checksums=checksums, lease=lease, **arrays)

@@ -7,6 +7,7 @@ from itertools import compress
 
 import numpy as np
 
+from trainer_runtime.data.records.media import ImageSource
 from trainer_runtime.data.tokenizer import CharacterRange, Tokenizer
 from trainer_runtime.data.tokens.long_text import Part, cut_into_parts
 from trainer_runtime.data.tokens.token_cache import Document, Notice, count_targets
@@ -37,6 +38,7 @@ class MaskedJob:
     cut: int = 0  # if not 0, the two sides of this place are tokenized apart, and the targets start at one
     same_chat: bool = False  # another document of the chat before
     weighted: Sequence[tuple[CharacterRange, float]] = ()  # the targets whose weight is not 1
+    images: Sequence[ImageSource] = ()
 
 
 @dataclass(frozen=True, slots=True)
@@ -48,6 +50,7 @@ class AnswerJob:
     texts: tuple[tuple[Tokenizer, str], ...]  # the prompt, and then the whole of each document
     is_chat: bool
     is_rejected: bool
+    images: Sequence[ImageSource] = ()  # of the prompt
 
 
 Item = TextJob | MaskedJob | AnswerJob | Document | Notice
@@ -68,7 +71,7 @@ def _batches(items: Iterable[Item]) -> Iterator[list[Item]]:
     batch, size = [], 0
     for item in items:
         batch.append(item)
-        size += _ITEM_OVERHEAD + _size(item)
+        size += _ITEM_OVERHEAD + _size(item) + sum(map(len, getattr(item, "images", ())))
         if size >= _BATCH_CHARACTERS:
             yield batch
             batch, size = [], 0
@@ -190,7 +193,8 @@ def _masked_document(job: MaskedJob, ids: np.ndarray, spans: list[CharacterRange
         ids, labels = _joined(opening, ids, ending), _joined([NO_TARGET] * len(opening), labels, ending)
     if not count_targets(labels):
         return Notice(job.file, job.line, NO_TARGETS)
-    return Document(job.file, job.line, ids, labels, same_chat=job.same_chat, weights=weights)
+    document = Document(job.file, job.line, ids, labels, same_chat=job.same_chat, weights=weights)
+    return _with_images(document, job.images, job.tokenizer)
 
 
 def _answer_document(job: AnswerJob, encoded: list[np.ndarray]) -> Document | Notice:
@@ -211,7 +215,12 @@ def _answer_document(job: AnswerJob, encoded: list[np.ndarray]) -> Document | No
     if start >= min(map(len, wholes)):
         return Notice(job.file, job.line, "of a pair in which an answer has no token")
     labels = np.where(np.arange(len(ids)) < start, NO_TARGET, ids)
-    return Document(job.file, job.line, ids, labels, same_chat=job.is_rejected)
+    document = Document(job.file, job.line, ids, labels, same_chat=job.is_rejected)
+    return _with_images(document, job.images, job.texts[0][0])
+
+
+def _with_images(document: Document, images: Sequence[ImageSource], tokenizer: Tokenizer) -> Document:
+    return document.with_images(document.tokens == tokenizer.image_ids[1], images) if images else document
 
 
 def _missing_opening(ids: np.ndarray, tokenizer: Tokenizer) -> list[int]:

@@ -7,6 +7,7 @@ from pathlib import Path
 from typing import Any
 
 from trainer_runtime.data import Corpus, DataOptions, load_corpus
+from trainer_runtime.data.images.processor import check_fits_tower
 from trainer_runtime.data.vocabulary import with_eos, with_tokens
 from trainer_runtime.errors import UserError
 from trainer_runtime.program import WEIGHTED_LOSS_SUM, Program
@@ -84,10 +85,13 @@ def read_corpus(
         vocab_size=vocab_size,
         options=options,
         targets_per_token=program.targets_per_token,
+        takes_images=program.tower is not None,
         **choices,
     )
     if corpus.index["width"].any() and WEIGHTED_LOSS_SUM not in program.ports.metrics:
         raise UserError(
             "The data has weights, and this trainer was built before those were read. Build it again."
         )
+    if corpus.images and program.tower and program.tower.max_tokens < seq_len:  # or the row is the limit
+        check_fits_tower(int(corpus.images.tokens.max()), corpus.images.processor, program.tower.max_tokens)
     return corpus

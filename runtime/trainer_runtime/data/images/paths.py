@@ -1,0 +1,59 @@
+"""Finds the file that a record names as its image."""
+
+from __future__ import annotations
+
+import os
+import unicodedata
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Self
+
+from trainer_runtime.data.formats.files import DataFile
+from trainer_runtime.data.problems import BadRecord
+from trainer_runtime.system.terminal_text import printable
+
+_LONGEST_SHOWN = 300
+
+
+@dataclass(frozen=True)
+class ImageFolders:
+    """The folders to which the paths of one data file are relative, in the order in which they are tried."""
+
+    folders: tuple[Path, ...]
+    data_set: str | None = None  # its id, if it is from the hub
+
+    @classmethod
+    def of(cls, file: DataFile) -> Self:
+        path = file.path.absolute()
+        if not file.hub_name:
+            return cls(tuple(dict.fromkeys([path.parent, Path.cwd()])))
+        data_set = file.selection.source.name
+        top = path.parents[file.hub_name.removeprefix(f"{data_set}/").count("/")]
+        return cls(tuple(dict.fromkeys([path.parent, top, Path.cwd()])), data_set)
+
+    def find(self, name: str) -> Path:
+        """Only a regular file is found, since reading a pipe or a device might never end."""
+        portable = name.strip().replace("\\", "/")
+        # macOS stores an accent apart from its letter.
+        spellings = dict.fromkeys([name, *(unicodedata.normalize(it, portable) for it in ("NFC", "NFD"))])
+        tried = (folder / spelling for folder in self.folders for spelling in spellings)
+        for path in tried if not self.data_set else filter(self._may_read, tried):
+            if os.path.isfile(path):
+                return path
+        shown = printable(name[:_LONGEST_SHOWN])
+        if self.data_set and not self._may_read(self.folders[0] / portable):
+            raise BadRecord(
+                "an image's path leads out of its data set on the hub",
+                f"It is {shown}. If you trust the data set, download it and name its folder.",
+            )
+        where = "" if os.path.isabs(name) else f" in {' or '.join(map(str, self.folders))}"
+        remedy = "Correct the path"
+        if self.data_set:
+            remedy = f"If the data set holds it, run `hf download {self.data_set} --repo-type dataset`"
+        raise BadRecord("an image is missing", f"There is no file {shown}{printable(where)}. {remedy}.")
+
+    def _may_read(self, path: Path) -> bool:
+        """Keeps a stranger's data set from naming this machine's private pictures."""
+        *own, working = self.folders
+        path = Path(os.path.normpath(path)) if any(map(path.is_relative_to, own)) else path
+        return ".." not in path.parts and any(map(path.is_relative_to, [*own, working]))

@@ -1,0 +1,70 @@
+"""Puts the images that a record lists beside its messages in their places."""
+
+import re
+from dataclasses import replace
+from typing import Any
+
+from trainer_runtime.data.problems import BadRecord
+from trainer_runtime.data.records.kinds import Chat, Example, Pair, Tokenized
+from trainer_runtime.data.records.media import ImageSource, count_mismatch
+from trainer_runtime.data.records.messages import IMAGES, Message, with_placeholders_marked
+from trainer_runtime.system.terminal_text import quoted
+
+_MAY_HOLD_IMAGES = re.compile(r"image|img|photo|picture|file_?name")
+_NO_IMAGE = "with '<image>' in a prompt and no 'images', so it is kept as text"
+
+
+def with_images(example: Example, images: list[ImageSource] | None, unused: dict[str, Any]) -> Example:
+    """The example with the record's images. `unused` are the record's fields that were not read."""
+    if isinstance(example, Chat):
+        return _chat_with(example, images, unused)
+    if isinstance(example, Pair) and isinstance(example.chosen, Chat) and isinstance(example.rejected, Chat):
+        chosen, rejected = (_chat_with(it, images, unused) for it in (example.chosen, example.rejected))
+        answers = (message for it in (chosen, rejected) for message in it.messages[it.prompt_turns :])
+        if unused.get("rejected_images") or any(IMAGES in message for message in answers):
+            raise BadRecord("an answer of the pair has images of its own", "Only the prompt may have images.")
+        notes = tuple(dict.fromkeys(example.notes + chosen.notes))
+        return replace(example, chosen=chosen, rejected=rejected, notes=notes)
+    if images and isinstance(example, Tokenized):
+        return replace(example, images=tuple(images))
+    if images:
+        raise BadRecord(
+            "it has an 'image' or 'images', and is not a chat",
+            "Write it as 'messages', or as a 'prompt' and a 'completion'. To train on its text alone, name "
+            "the fields to read with --data-fields.",
+        )
+    return example
+
+
+def _chat_with(chat: Chat, images: list[ImageSource] | None, unused: dict[str, Any]) -> Chat:
+    messages = chat.messages
+    if not any(IMAGES in it for it in messages):  # beside typed parts, `<image>` is only text
+        if images is None:
+            return _without_images(chat, unused)
+        messages = [it if it["role"] == "assistant" else with_placeholders_marked(it) for it in messages]
+        first = next((at for at, it in enumerate(messages) if it["role"] == "user"), None)
+        if first is not None and not any(IMAGES in it for it in messages):  # as in TRL and ms-swift
+            messages[first] = with_placeholders_marked(messages[first], unless_any=len(images))
+    given = [source for it in messages for source in it.get(IMAGES, ())]
+    if images and given == images:  # the record repeats what its parts say
+        return chat
+    if given.count(None) != len(images := images or []):
+        raise count_mismatch(given.count(None), len(images))
+    left = iter(images)
+
+    def filled(message: Message) -> Message:
+        return message | {IMAGES: [next(left) if it is None else it for it in message[IMAGES]]}
+
+    return replace(chat, messages=[filled(it) if IMAGES in it else it for it in messages])
+
+
+def _without_images(chat: Chat, unused: dict[str, Any]) -> Chat:
+    if not any(it["role"] == "user" and "<image>" in it["content"] for it in chat.messages):
+        return chat
+    if name := next((name for name, it in unused.items() if it and _MAY_HOLD_IMAGES.search(name)), None):
+        raise BadRecord(
+            f"it has '<image>' and no 'images', but has {quoted(name)}",
+            f"If that is its image, add ,field.images={quoted(name)} to the name of the data. If not, name "
+            "the fields to read with --data-fields.",
+        )
+    return replace(chat, notes=(*chat.notes, _NO_IMAGE))
