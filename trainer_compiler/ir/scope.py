@@ -36,3 +36,4 @@ class Scope(NamedTuple):
 
 
 EMBEDDING, HEAD = Scope("embedding", "embedding"), Scope("head", "head")
+MTP = Scope("mtp", "head")  # the multi-token prediction head, with its layer

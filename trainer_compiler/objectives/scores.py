@@ -5,7 +5,7 @@ from __future__ import annotations
 from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass
 
-from trainer_compiler.ir import Builder, Value
+from trainer_compiler.ir import Builder, Scope, Value
 
 
 @dataclass(frozen=True)
@@ -14,6 +14,9 @@ class Loss:
 
     output: str  # the graph's output that holds the values
     weights: str  # the port that holds their weights
+    # A block that learns apart from the model: from this loss alone, which trains nothing else. Its update
+    # has its own clipping, and follows the weighted mean of the values.
+    own_block: Scope | None = None
 
 
 @dataclass(frozen=True)

@@ -134,6 +134,8 @@ class Commit(Operator, name="commit"):
     The totals are the update's token losses and its squared gradients, each summed over all ranks.
     """
 
+    operands = ("totals", "settings")
+
     def infer(self, inputs: Sequence[Type]) -> Sequence[Type]:
         require(list(inputs) == [Type("f32", (2,)), SETTINGS_TYPE], "takes two totals and the settings")
         return Type("f32", (len(OUTCOME),)), COEFFICIENTS_TYPE
@@ -141,11 +143,28 @@ class Commit(Operator, name="commit"):
     def reference(self, inputs: Sequence[np.ndarray]) -> Sequence[np.ndarray]:
         losses, squares = inputs[0].tolist()
         settings = dict(zip(SETTINGS, inputs[1].tolist(), strict=True))
-        has_targets = settings["num_targets"] > 0
-        loss, norm = losses / settings["num_targets"] if has_targets else 0.0, math.sqrt(squares)
-        applied = has_targets and math.isfinite(loss) and math.isfinite(norm)
-        coefficients = _coefficients(settings, norm) if applied else np.zeros(COEFFICIENTS_TYPE.shape)
-        return np.array([loss, norm, applied], np.float32), np.array(coefficients, np.float32)
+        return _decide(settings, losses, squares, settings["num_targets"], scale=1.0, is_allowed=True)
+
+
+@dataclass(frozen=True)
+class CommitApart(Operator, name="commit_apart"):
+    """(totals [3], settings, the model's coefficients) -> Commit's outputs, for a block that learns apart.
+
+    The third total counts the block's targets. Its gradients are those of the losses' sum, so the norm and
+    the coefficients make them the mean's. It applies no update that the model skips.
+    """
+
+    operands = ("totals", "settings", "model_coefficients")
+
+    def infer(self, inputs: Sequence[Type]) -> Sequence[Type]:
+        wanted = [Type("f32", (3,)), SETTINGS_TYPE, COEFFICIENTS_TYPE]
+        require(list(inputs) == wanted, "takes three totals, the settings and the model's coefficients")
+        return Type("f32", (len(OUTCOME),)), COEFFICIENTS_TYPE
+
+    def reference(self, inputs: Sequence[np.ndarray]) -> Sequence[np.ndarray]:
+        losses, squares, count = inputs[0].tolist()
+        settings, model = dict(zip(SETTINGS, inputs[1].tolist(), strict=True)), Coefficients(*inputs[2])
+        return _decide(settings, losses, squares, count, 1 / max(count, 1), is_allowed=bool(model.applied))
 
 
 @dataclass(frozen=True)
@@ -193,12 +212,22 @@ def _is_wide_vector(x: Type) -> bool:
     return len(x.shape) == 1 and x == x.widened()
 
 
-def _coefficients(settings: dict[str, float], norm: float) -> Coefficients:
+def _decide(
+    settings: dict[str, float], losses: float, squares: float, count: float, scale: float, is_allowed: bool
+) -> tuple[np.ndarray, np.ndarray]:
+    """The outcome and the coefficients for `count` targets, whose gradient is to be multiplied by `scale`."""
+    loss, norm = losses / count if count > 0 else 0.0, scale * math.sqrt(squares)
+    applied = is_allowed and count > 0 and math.isfinite(loss) and math.isfinite(norm)
+    coefficients = _coefficients(settings, norm, scale) if applied else np.zeros(COEFFICIENTS_TYPE.shape)
+    return np.array([loss, norm, applied], np.float32), np.array(coefficients, np.float32)
+
+
+def _coefficients(settings: dict[str, float], norm: float, scale: float) -> Coefficients:
     beta1, beta2, step = settings["adam_beta1"], settings["adam_beta2"], settings["step"]
     limit = settings["max_grad_norm"]
     return Coefficients(
         applied=1.0,
-        gradient_scale=min(1.0, limit / (norm + CLIP_EPSILON)) if limit > 0 else 1.0,
+        gradient_scale=scale * (min(1.0, limit / (norm + CLIP_EPSILON)) if limit > 0 else 1.0),
         one_minus_beta1=1 - beta1,
         beta2=beta2,
         one_minus_beta2=1 - beta2,
@@ -280,16 +309,14 @@ class PortableClear(Implementation[Clear]):
         return [Zero(outputs[0])]
 
 
-@implements(Commit)
-class PortableCommit(Implementation[Commit]):
+@implements(Commit, CommitApart)
+class PortableCommit(Implementation[Operator]):
     tier = "portable"
 
     def calls(self, inputs: Tensors, outputs: Tensors, workspace: Tensors) -> Sequence[Call]:
-        (totals, settings), (outcome, coefficients) = inputs, outputs
-        kernel = Kernel(HEADER, "commit", {"clip_epsilon": CLIP_EPSILON}, threads=32)
-        return [
-            kernel.launch(1, totals=totals, settings=settings, outcome=outcome, coefficients=coefficients)
-        ]
+        given, (outcome, coefficients) = self.operator.named(inputs), outputs
+        kernel = Kernel(HEADER, self.operator.name, {"clip_epsilon": CLIP_EPSILON}, threads=32)
+        return [kernel.launch(1, **given, outcome=outcome, coefficients=coefficients)]
 
 
 @implements(AdamW)

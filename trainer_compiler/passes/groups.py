@@ -6,6 +6,7 @@ from collections import Counter
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
 
+from trainer_compiler.ir import Scope
 from trainer_compiler.models import Parameter
 from trainer_compiler.models.policy import Policy
 from trainer_compiler.ops.launch.implementation import round_up
@@ -21,6 +22,10 @@ class Group:
     size: int  # padded so that the ranks divide it
     decayed: int  # how many elements, from the start, take weight decay
     policy: Policy
+
+    @property
+    def scope(self) -> Scope:
+        return next(iter(self.starts)).scope
 
     @property
     def weights_name(self) -> str:

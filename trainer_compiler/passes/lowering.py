@@ -60,7 +60,6 @@ def lower(
     model: Definition, job: JobSpec, tile_tokens: Mapping[Part, int], workspace_bytes: int, price: Price
 ) -> Lowered:
     weights = {parameter.value: parameter.policy for parameter in model.parameters}
-    trained = [weight for weight, policy in weights.items() if policy.trained]
     groups = lay_out_groups(model.parameters, job.ranks)
     fusions: list[Fusion] = []
 
@@ -72,17 +71,28 @@ def lower(
     after = _arrange_tokens(model, job)
     after["tile"] = tile(after["targets_first"], weights, tile_tokens)
     after["fuse_forward"] = fused(after["tile"], BEFORE_AUTODIFF)
-    after["autodiff"] = limit_workspaces(
-        differentiate(after["fuse_forward"], model.losses, trained), workspace_bytes
-    )
+    after["autodiff"] = limit_workspaces(_with_backward(after["fuse_forward"], model), workspace_bytes)
     after["fuse"] = fused(after["autodiff"], AFTER_AUTODIFF)
     sharded = shard(after["fuse"], groups, job.ranks)
     after["shard"] = training = sharded.graph
     if job.uses_fp8:
         after["fp8"] = training = fused(to_fp8(sharded), [scales_into_producer])
-    after["optimizer"] = add_optimizer(training, groups, job.ranks, job.accumulates)
+    after["optimizer"] = add_optimizer(training, model.losses, groups, job.ranks, job.accumulates)
 
     return Lowered(after, groups, fusions)
+
+
+def _with_backward(graph: Graph, model: Definition) -> Graph:
+    """Adds a backward pass for each block that has a loss of its own, and then the model's.
+
+    Each is taken with respect to its own weights alone, so no gradient flows from one into another.
+    """
+    apart = [loss.own_block for loss in model.losses if loss.own_block]
+    trained = [parameter for parameter in model.parameters if parameter.policy.trained]
+    for block in (*apart, None):
+        weights = [it.value for it in trained if (it.scope if it.scope in apart else None) == block]
+        graph = differentiate(graph, [loss for loss in model.losses if loss.own_block == block], weights)
+    return graph
 
 
 def _arrange_tokens(model: Definition, job: JobSpec) -> dict[str, Graph]:

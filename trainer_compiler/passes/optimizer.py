@@ -2,14 +2,15 @@
 
 from __future__ import annotations
 
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 
 from trainer_compiler.ir import Builder, Graph, Scope, Type, Value
 from trainer_compiler.models.policy import TRAINED
+from trainer_compiler.objectives import Loss
 from trainer_compiler.objectives.targets import TOKEN_LOSSES
-from trainer_compiler.ops.movement.transfers import AllReduce, Duplicate, Fetch, WriteBack
+from trainer_compiler.ops.movement.transfers import AllReduce, Duplicate, Fetch, WriteBack, Zeros
 from trainer_compiler.ops.movement.views import Concat
-from trainer_compiler.ops.optimizer import SETTINGS_TYPE, AdamW, Clear, Commit, Sum
+from trainer_compiler.ops.optimizer import SETTINGS_TYPE, AdamW, Clear, Commit, CommitApart, Sum
 from trainer_compiler.ops.pointwise import Accumulate
 from trainer_compiler.ops.weighted_sum import WeightedSum
 from trainer_compiler.passes.groups import Group
@@ -25,7 +26,9 @@ def sum_name(metric: str) -> str:
     return f"{metric}_sum"
 
 
-def add_optimizer(graph: Graph, groups: Sequence[Group], ranks: int, accumulate: bool) -> Graph:
+def add_optimizer(
+    graph: Graph, losses: Sequence[Loss], groups: Sequence[Group], ranks: int, accumulate: bool
+) -> Graph:
     """Appends the update. Every input that it changes comes out again, as an output of the same name."""
     builder = Builder(Graph(graph.inputs, (), {}))
     groups = [group for group in groups if group.policy.trained]
@@ -37,19 +40,25 @@ def add_optimizer(graph: Graph, groups: Sequence[Group], ranks: int, accumulate:
             with builder.within(node.scope, "backward"):
                 total = builder.input(f"accumulator/{name}", gradients[name].type, "accumulator")
                 gradients[name] = builder(Accumulate(), total, gradients[name])
-    losses = graph.outputs["token_losses"]
-    with builder.within(graph.nodes[-1].scope.at(None), "backward"):
-        loss_sum = builder(Sum(squares=False), losses, builder.input("loss_sum", _SUM_TYPE))
-        running = {
-            name: builder(Sum(squares=False), value, builder.input(f"running/{name}", _SUM_TYPE), name=name)
-            for name, value in graph.outputs.items()
-            if value is not losses and value not in shards and len(value.shape) == 1
-        }
-        running[_WEIGHTED_LOSS] = _weighted_loss(builder, graph)
-
     outputs = {name: value for name, value in graph.outputs.items() if value not in shards}
+    apart = {loss.own_block: loss for loss in losses if loss.own_block}
+    with builder.within(graph.nodes[-1].scope.at(None), "backward"):
+        loss_sum = builder(Sum(squares=False), outputs["token_losses"], builder.input("loss_sum", _SUM_TYPE))
+        running = _running_sums(builder, outputs, apart) | {_WEIGHTED_LOSS: _weighted_loss(builder, graph)}
+
+    def totals(block: Scope | None, losses: Value, *counts: Value) -> Value:
+        own = [gradients[it.name] for it in groups if (it.scope if it.scope in apart else None) == block]
+        return _totals(builder, losses, own, counts, ranks)
+
     with builder.within(Scope("commit", "update"), "update"):
-        outputs["outcome"], coefficients = _commit(builder, loss_sum, list(gradients.values()), ranks)
+        of_model, settings = totals(None, loss_sum), builder.port("settings", SETTINGS_TYPE)
+        outputs["outcome"], coefficients = builder.apply(Commit(), of_model, settings)
+        decisions = {}
+        for block, loss in apart.items():
+            of_block = totals(block, running[loss.output], running[loss.weights])
+            outputs[f"{block}_outcome"], decisions[block] = builder.apply(
+                CommitApart(), of_block, settings, coefficients
+            )
         outputs["loss_sum"] = builder(Clear(), loss_sum)
         for name, own in running.items():
             total = builder(Duplicate(), own, name=sum_name(name))
@@ -58,10 +67,29 @@ def add_optimizer(graph: Graph, groups: Sequence[Group], ranks: int, accumulate:
     for group in groups:
         with builder.within(Scope(group.name, "update"), "update"):
             gradient = gradients[group.name]
-            outputs |= _step(builder, group, gradient, coefficients)
+            outputs |= _step(builder, group, gradient, decisions.get(group.scope, coefficients))
             if accumulate:
                 outputs[f"accumulator/{group.name}"] = builder(Clear(), gradient)
     return builder.finish(outputs)
+
+
+def _running_sums(
+    builder: Builder, outputs: Mapping[str, Value], apart: Mapping[Scope, Loss]
+) -> dict[str, Value]:
+    """The sum so far of each metric that is a vector.
+
+    A block that learns apart has its metrics weighted as its loss is, and those weights are summed too.
+    """
+    weights = {block: builder.inputs[loss.weights] for block, loss in apart.items()}
+    metrics = {name: it for name, it in outputs.items() if name != "token_losses" and len(it.shape) == 1}
+    sums = {}
+    for name, values in (metrics | {port.name: port for port in weights.values()}).items():
+        total = builder.input(f"running/{name}", _SUM_TYPE)
+        if values.scope and (port := weights.get(values.scope.at(None))):
+            sums[name] = builder(WeightedSum(), values, port, total, name=name)
+        else:
+            sums[name] = builder(Sum(squares=False), values, total, name=name)
+    return sums
 
 
 def _weighted_loss(builder: Builder, graph: Graph) -> Value:
@@ -90,12 +118,13 @@ def _step(builder: Builder, group: Group, gradient: Value, coefficients: Value) 
     }
 
 
-def _commit(builder: Builder, loss_sum: Value, gradients: Sequence[Value], ranks: int) -> tuple[Value, ...]:
-    """Decides on the update. Every rank has the same two sums, so all of them apply it or none does."""
-    squares: list[Value] = []
+def _totals(
+    builder: Builder, losses: Value, gradients: Sequence[Value], counts: Sequence[Value], ranks: int
+) -> Value:
+    """What a commit decides from. Every rank has the same sums, so all of them apply the update or none."""
+    squares = [] if gradients else [builder(Zeros(1), name="squares")]
     for gradient in gradients:
         squares = [builder(Sum(squares=True), gradient, *squares, name="squares")]
-    totals = builder(Concat(0), builder(Duplicate(), loss_sum), *squares, name="totals")
-    if ranks > 1:
-        totals = builder(AllReduce(ranks), totals)
-    return builder.apply(Commit(), totals, builder.port("settings", SETTINGS_TYPE))
+    own_losses, *own_counts = (builder(Duplicate(), it) for it in (losses, *counts))
+    totals = builder(Concat(0), own_losses, *squares, *own_counts, name="totals")
+    return builder(AllReduce(ranks), totals) if ranks > 1 else totals

@@ -7,6 +7,7 @@ from dataclasses import dataclass
 
 from trainer_compiler.ir import Builder, Graph, Node, Type, Value
 from trainer_compiler.ir.graph import Role
+from trainer_compiler.ir.scope import HEAD
 from trainer_compiler.ops.movement.transfers import AllGather, Fetch, ReduceScatter, Zeros
 from trainer_compiler.ops.movement.views import Pack, Unpack
 from trainer_compiler.ops.optimizer import RANK_TYPE, CastShard
@@ -40,10 +41,11 @@ def shard(graph: Graph, groups: Sequence[Group], ranks: int) -> Sharded:
     gradients = {w: outputs.pop(gradient_name(w)) for w in slots if gradient_name(w) in outputs}
     trained = [group for group in groups if group.policy.trained]
     completes = _completing_nodes(graph, trained, gradients) if gradients else {}
-    # A tied weight is gathered again by each block that uses it, rather than held in between.
+    # A tied weight is gathered again by each block that uses it, rather than held in between. The heads run
+    # one after the other, and so share theirs.
     gathered: dict[str, dict[Value, Value]] = {}
     for node in graph.nodes:
-        weights = gathered.setdefault(node.block, {})
+        weights = gathered.setdefault(HEAD.block if node.scope.kind == "head" else node.block, {})
         for value in node.inputs:
             if value in slots and value not in weights:
                 group, _ = slots[value]

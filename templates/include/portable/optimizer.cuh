@@ -37,11 +37,12 @@ TC_DEVICE void cast_shard(const Stored* master, const int32_t* rank, T* slots, i
   }
 }
 
-TC_DEVICE Coefficients adam_coefficients(const Settings& settings, double norm, double clip_epsilon) {
+TC_DEVICE Coefficients adam_coefficients(const Settings& settings, double norm, double scale,
+                                         double clip_epsilon) {
   const double beta1 = settings.adam_beta1, beta2 = settings.adam_beta2, limit = settings.max_grad_norm;
   Coefficients c;
   c.applied = 1.0f;
-  c.gradient_scale = limit > 0.0 ? fmin(1.0, limit / (norm + clip_epsilon)) : 1.0;
+  c.gradient_scale = scale * (limit > 0.0 ? fmin(1.0, limit / (norm + clip_epsilon)) : 1.0);
   c.one_minus_beta1 = 1.0 - beta1;
   c.beta2 = beta2;
   c.one_minus_beta2 = 1.0 - beta2;
@@ -52,18 +53,36 @@ TC_DEVICE Coefficients adam_coefficients(const Settings& settings, double norm, 
   return c;
 }
 
-// One thread. The totals are the update's token losses and its squared gradients.
+// The totals are the losses of `count` targets, and the squares of a gradient that `scale` is to multiply.
+template <class Config>
+TC_DEVICE void decide(const float* totals, const Settings& settings, double count, double scale, bool allowed,
+                      float* outcome, float* coefficients) {
+  const float loss = count > 0.0 ? totals[0] / count : 0.0;
+  const double norm = scale * sqrt(double{totals[1]});
+  const bool is_finite = fabsf(loss) < kInfinity && norm < kInfinity;  // false for NaN too
+  const bool applied = allowed && count > 0.0 && is_finite;
+  *reinterpret_cast<Outcome*>(outcome) = {loss, static_cast<float>(norm), applied ? 1.0f : 0.0f};
+  *reinterpret_cast<Coefficients*>(coefficients) =
+      applied ? adam_coefficients(settings, norm, scale, Config::clip_epsilon) : Coefficients{};
+}
+
+// One thread.
 template <class Config>
 TC_DEVICE void commit(const float* totals, const double* values, float* outcome, float* coefficients) {
   if (threadIdx.x != 0) return;
   const Settings settings = *reinterpret_cast<const Settings*>(values);
-  const bool has_targets = settings.num_targets > 0.0;
-  const float loss = has_targets ? totals[0] / settings.num_targets : 0.0;
-  const double norm = sqrt(double{totals[1]});
-  const bool applied = has_targets && fabsf(loss) < kInfinity && norm < kInfinity;  // false for NaN too
-  *reinterpret_cast<Outcome*>(outcome) = {loss, static_cast<float>(norm), applied ? 1.0f : 0.0f};
-  *reinterpret_cast<Coefficients*>(coefficients) =
-      applied ? adam_coefficients(settings, norm, Config::clip_epsilon) : Coefficients{};
+  decide<Config>(totals, settings, settings.num_targets, 1.0, true, outcome, coefficients);
+}
+
+// One thread. The third total counts the targets, and the gradient is that of their losses' sum.
+template <class Config>
+TC_DEVICE void commit_apart(const float* totals, const double* values, const float* model_coefficients,
+                            float* outcome, float* coefficients) {
+  if (threadIdx.x != 0) return;
+  const Settings settings = *reinterpret_cast<const Settings*>(values);
+  const bool allowed = reinterpret_cast<const Coefficients*>(model_coefficients)->applied != 0.0f;
+  const double count = totals[2];
+  decide<Config>(totals, settings, count, 1.0 / fmax(count, 1.0), allowed, outcome, coefficients);
 }
 
 // The first `decayed` elements of the whole group, over all ranks, take weight decay.
