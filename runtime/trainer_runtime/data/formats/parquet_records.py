@@ -8,8 +8,9 @@ from datetime import datetime, time
 from pathlib import Path
 from typing import IO, Any
 
+from trainer_runtime.data.formats.binary import Binary
 from trainer_runtime.data.formats.json_records import DataRecord, parse_embedded
-from trainer_runtime.data.formats.streams import BLOCK, UNDECODABLE
+from trainer_runtime.data.formats.streams import BLOCK
 from trainer_runtime.data.problems import MAX_NESTING, MAX_RECORD_CHARACTERS, BadRecord, too_deep, too_large
 from trainer_runtime.errors import UserError
 from trainer_runtime.system.terminal_text import printable
@@ -122,10 +123,7 @@ def _as_json(value: Any, shape: Any, levels_left: int, guesses: list[str]) -> An
     if value is None or isinstance(value, int | float):
         return value
     if isinstance(value, bytes):
-        try:
-            return value.decode()
-        except UnicodeDecodeError:
-            return UNDECODABLE  # an error only if this column is trained on
+        return Binary.of(value)
     if isinstance(value, datetime):  # Arrow's JSON reader makes one of any string such as "2024-01-31"
         guesses.append(str(value.date() if value.time() == time() else value))
         return guesses[-1]
