@@ -17,6 +17,7 @@ from trainer_compiler.cli.build_options import (
     machine_options,
     targets_option,
 )
+from trainer_compiler.cli.run_job import with_tower_if_needed
 from trainer_compiler.spec.model_sources import names_checkpoint
 from trainer_runtime import cli as runtime
 from trainer_runtime.api import trained_weights
@@ -62,7 +63,7 @@ def evaluate(
     keywords = {"seq_len": AUTO} | given_keywords(flags) | trained
     options = api.TrainingOptions(adapter=str(adapter) if adapter else None)
     evaluated = RunData(model, data, options, data_options, is_held_out=True)
-    job = fitted_to_data(unfitted_job(model, keywords), keywords, evaluated)
+    job = fitted_to_data(with_tower_if_needed(unfitted_job(model, keywords), evaluated), keywords, evaluated)
     trainer = api.build(job, hosting=hosting)
     figures = trainer.evaluate(model, data, data_options, adapter=adapter, per_record=per_record)
     runtime.print_once(json.dumps(figures))

@@ -14,7 +14,9 @@ from typing import Any
 from trainer_compiler.cli.auto_row import RunData, fitted_to_data, left_to_the_data, unfitted_job
 from trainer_compiler.cli.build_options import AUTO, adapter_keywords
 from trainer_compiler.spec import JobSpec
+from trainer_compiler.spec.job import LONGEST_SEQ_LEN
 from trainer_compiler.spec.local_gpus import local_gpus
+from trainer_compiler.spec.tower import read_tower
 from trainer_runtime.hosting import Hosting, gather_from_ranks, is_main_process
 from trainer_runtime.hosting.launchers import find_place
 from trainer_runtime.system.terminal_text import format_size
@@ -48,7 +50,20 @@ def job_for_run(source: str, given: Mapping[str, Any], request: Request, hosting
     if str(keywords["host_memory"]).lower() == AUTO:
         job = replace(job, host_memory=_host_memory(job, stored, hosting, output.path))
     data = RunData(request.model, request.data, options, request.data_options, [output.path])
+    if not (goes_on and output.has_results()):
+        job = with_tower_if_needed(job, data)
     return fitted_to_data(job, keywords, data)
+
+
+def with_tower_if_needed(job: JobSpec, data: RunData) -> JobSpec:
+    """Adds --images if the model has a vision tower and the data has an image."""
+    if job.tower or not (job.model.vision and data.model):
+        return job
+    sources = (data.names, data.is_held_out), (data.options.eval_data, True)
+    if not any(names and data.read(job, names, LONGEST_SEQ_LEN, held).images for names, held in sources):
+        return job
+    Console(is_main_process()).say("--images is on, as the data has images.")
+    return replace(job, tower=read_tower(job.model))
 
 
 def _with_what_still_fits(job: JobSpec, stored: Mapping[str, Any], given: Mapping[str, Any]) -> JobSpec:

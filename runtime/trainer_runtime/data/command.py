@@ -12,6 +12,7 @@ import click
 import numpy as np
 
 from trainer_runtime.data.corpus import Corpus, load_corpus
+from trainer_runtime.data.images.placing import Found
 from trainer_runtime.data.options import DataOptions, add_tokens_option, with_data_options
 from trainer_runtime.data.prefixes.rows import pack_rows
 from trainer_runtime.data.prefixes.saving import factor_for_pairs, find_saving
@@ -118,8 +119,10 @@ def _inspect(
 
 def _as_record(corpus: Corpus, document: np.void) -> dict[str, Any]:
     """The document as a record of token ids, which reads as the same again."""
-    tokens, labels = corpus.entry.read(document)
+    tokens, labels, images = corpus.read(document)
     record = {"input_ids": tokens.tolist(), "labels": labels.tolist()}
+    if images:
+        record["images"] = [image.as_text() for _, image in images]
     if (weighted := corpus.entry.weights_of(document)) is None:
         return record
     if weighted.shape[1] == 1:
@@ -141,22 +144,28 @@ def _show(corpus: Corpus, tokenizer: Tokenizer | None, per_file: int) -> None:
         click.echo(f"Targets are {'green' if colour else 'between [[ and ]]'}.", err=True)
     for number in np.flatnonzero(rank_in_file < per_file * (1 + corpus.paired)):
         document = corpus.index[number]
+        tokens, labels, images = corpus.read(document)
         origin = corpus.origin(document["file"], document["line"]) + _SIDES[number % 2] * corpus.paired
         heading = f"--- {origin}: {document['length']:,} tokens, {document['targets']:,} targets"
         if (weighted := corpus.entry.weights_of(document)) is not None and document["targets"]:
-            weights = weighted["weight"][1:][corpus.entry.read(document)[1][1:] != NO_TARGET]
+            weights = weighted["weight"][1:][labels[1:] != NO_TARGET]
             heading += f", with weights from {weights.min():g} to {weights.max():g}"
         _echo(click.style(heading, bold=True) if colour else heading)
-        _echo("".join(_stretches(*corpus.entry.read(document), tokenizer, colour)) + "\n")
+        for ordinal, (_, image) in enumerate(images, 1):
+            _echo(f"image {ordinal}, {image.describe()}")
+        _echo("".join(_stretches(tokens, labels, images, tokenizer, colour)) + "\n")
 
 
 def _stretches(
-    tokens: np.ndarray, labels: np.ndarray, tokenizer: Tokenizer | None, colour: bool
+    tokens: np.ndarray, labels: np.ndarray, images: Found, tokenizer: Tokenizer | None, colour: bool
 ) -> Iterator[str]:
     pieces = tokenizer.pieces(tokens.tolist()) if tokenizer else [f"{token} " for token in tokens]
     is_target = labels != NO_TARGET
     is_target[0] = False
-    for trained, run in groupby(zip(is_target.tolist(), pieces, strict=True), key=lambda pair: pair[0]):
+    shown = list(zip(is_target.tolist(), pieces, strict=True))
+    for start, image in reversed(images):
+        shown[start : start + image.tokens] = [(False, f"{pieces[start]} x {image.tokens:,} ")]
+    for trained, run in groupby(shown, key=lambda pair: pair[0]):
         texts = [printable(piece) for _, piece in run]
         if (hidden := len(texts) - _LONGEST_RUN) > _LONGEST_RUN // 4:
             texts[_LONGEST_RUN // 2 : -_LONGEST_RUN // 2] = [f" [... {hidden:,} tokens ...] "]

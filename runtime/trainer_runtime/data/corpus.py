@@ -16,7 +16,7 @@ from trainer_runtime.data.fitting import fit_documents, fit_pairs, tally_of
 from trainer_runtime.data.formats.files import DataFile
 from trainer_runtime.data.formats.search import FileSearch
 from trainer_runtime.data.formats.sources import parse_source
-from trainer_runtime.data.images.placing import find_images
+from trainer_runtime.data.images.placing import Found, find_images
 from trainer_runtime.data.images.processor import load_processor
 from trainer_runtime.data.mixing import first_copies, mix
 from trainer_runtime.data.options import DataOptions
@@ -105,9 +105,16 @@ class Corpus:
         return replace(self, file_remarks=[*self.file_remarks, remark])
 
     def _content_hash(self, document: np.void) -> int:
-        tokens = self.entry.read(document)[0]
-        images = find_images(tokens, self.images) if self.images else ()
-        return hash((np.maximum(tokens, -1).tobytes(), *(image.digest for _, image in images)))
+        tokens, _, images = self.read(document)
+        return hash((tokens.tobytes(), *(image.digest for _, image in images)))
+
+    def read(self, document: np.void) -> tuple[np.ndarray, np.ndarray, Found]:
+        """The tokens that the model sees of an element of the index, its unshifted labels and its images."""
+        tokens, labels = self.entry.read(document)
+        if not self.images:
+            return tokens, labels, []
+        images = find_images(tokens, self.images)
+        return np.where(tokens < 0, np.int32(self.images.processor.token_id), tokens), labels, images
 
     def origin(self, file: int, line: int) -> str:
         return self.files[file].place(line)
@@ -196,11 +203,12 @@ def _tokenize(
         index, tallies = fit_documents(entry, files, seq_len, options)
     else:
         index, tallies = fit_pairs(entry, files, seq_len, pair_room, options)
+    remarks = [*search.remarks(), *([images.describe()] if images else [])]
     units = entry.index[:: 1 + paired]
     tallies += tally_of(units, "with weights, which multiply their loss", False, units["width"] > 0)
     index, shares = mix(index, files, paired)
     streamed = search.streamed if any(file.selection.has_more for file in files) else None
-    remarks = [*search.remarks(), *shares]
+    remarks += shares
     if streamed:
         remarks.append(f"streamed: only the first {streamed:,} records are read")
     return Corpus(

@@ -55,11 +55,11 @@ class Row:
 
     def with_images(self, image_of: ImageOf, decode_now: bool = True) -> Row:
         """The row with the images that its tokens stand for, and with placeholders in their places."""
-        if not (found := list(find_images(self.tokens, image_of))):
+        if not (found := find_images(self.tokens, image_of)):
             return self
         in_documents = found
         if (sources := self.inputs.get("sources")) is not None:
-            in_documents = list(find_images(self.tokens[sources[: self.num_tokens]], image_of))
+            in_documents = find_images(self.tokens[sources[: self.num_tokens]], image_of)
         return replace(
             self,
             tokens=np.where(self.tokens < 0, np.int32(found[0][1].processor.token_id), self.tokens),

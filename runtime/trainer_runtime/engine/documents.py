@@ -10,12 +10,15 @@ from typing import Any, NoReturn
 
 import numpy as np
 
+from trainer_runtime.data.images.decoding import Image
+from trainer_runtime.data.images.placing import FIRST_IMAGE
+from trainer_runtime.data.images.processor import check_fits_tower
 from trainer_runtime.errors import UserError
 from trainer_runtime.program import NO_TARGET, Program
 from trainer_runtime.system.terminal_text import counted, quoted
 
 Document = Mapping[str, Any]
-_KEYS = ("input_ids", "labels", "weights", "target_ids", "logprobs", "advantages")
+_KEYS = ("input_ids", "labels", "weights", "target_ids", "logprobs", "advantages", "images")
 
 
 class Documents:
@@ -34,7 +37,8 @@ class Documents:
         self._token_shapes = [it.shape for it in ids.values()]
         tokens = self._filled(np.empty(self.bounds[-1], np.int64), "input_ids", ids)
         self._check_ids("input_ids", tokens)
-        self.tokens = tokens.astype(np.int32)
+        self.tokens = tokens.astype(np.int32)  # those of image n are FIRST_IMAGE + n
+        self.images = self._read_images(program)
 
         target_ids = self._arrays("target_ids", whole=True)
         self._shapes = self._target_shapes(target_ids, program.targets_per_token)  # of the results too
@@ -95,6 +99,31 @@ class Documents:
         """All that decides the ranks' work on these documents."""
         arrays = self.lengths, self.shareable(), self.tokens, self.targets, self.weights, self.old_logprobs
         yield from (array.ravel().data for array in arrays if array is not None)
+        yield from (memoryview(image.digest) for image in self.images)
+
+    def _read_images(self, program: Program) -> list[Image]:
+        """Gives the distinct images, and marks their tokens."""
+        numbers: dict[tuple[bytes, int, int], int] = {}
+        distinct: list[Image] = []
+        for number, ((start, end), document) in enumerate(zip(self._spans, self._given, strict=True)):
+            if (images := _images_of(number, document, program)) is None:
+                continue
+            tokens = self.tokens[start:end]
+            placeholder = (
+                images[0].processor.token_id if images else program.model.config.get("image_token_id")
+            )
+            is_placeholder = tokens == placeholder
+            if is_placeholder.any() and document.get("labels") is not None:
+                labels = _as_array(number, "labels", document["labels"], whole=True)
+                self._check_shape(number, "labels", labels, tokens.shape)
+                if is_placeholder.sum() != sum(image.tokens for image in images):  # a sampler wrote some
+                    is_placeholder &= labels == NO_TARGET
+            for image, places in zip(images, _runs(number, is_placeholder, images), strict=True):
+                key = image.digest, image.rows, image.columns
+                if numbers.setdefault(key, len(distinct)) == len(distinct):
+                    distinct.append(image)
+                tokens[places] = FIRST_IMAGE + numbers[key]
+        return distinct
 
     def _check_lengths(self, ids: dict[int, np.ndarray], seq_len: int) -> None:
         for number, values in ids.items():
@@ -130,7 +159,7 @@ class Documents:
     ) -> tuple[np.ndarray, np.ndarray]:
         """Which targets the caller asks for, and the targets for the device."""
         labels = self._filled(tokens.copy(), "labels", self._arrays("labels", whole=True))
-        scored = labels != NO_TARGET
+        scored = (labels != NO_TARGET) & (self.tokens >= 0)
         scored[self.bounds[:-1]] = False
         remedy = f"Give the token of that same place, or {NO_TARGET}; other targets go in target_ids."
         self._refuse_any(scored & (labels != tokens), "labels", labels, remedy)
@@ -194,6 +223,33 @@ class Documents:
 
 def _refuse(number: int, complaint: str) -> NoReturn:
     raise UserError(f"documents[{number}] {complaint}")
+
+
+def _images_of(number: int, document: Document, program: Program) -> Sequence[Image] | None:
+    """A document's images, or None if neither it nor the trainer has anything to do with images."""
+    images = [] if document.get("images") is None else document["images"]
+    if not (isinstance(images, list | tuple) and all(isinstance(image, Image) for image in images)):
+        _refuse(number, f"must have the images that `tokenize` gives, and has {quoted(images)}.")
+    if program.tower is None:
+        if images:
+            _refuse(number, "has an image, and this trainer takes none. Build it again with --images.")
+        return None
+    for image in images:
+        check_fits_tower(image.tokens, image.processor, program.tower.max_tokens)
+    return images
+
+
+def _runs(number: int, is_placeholder: np.ndarray, images: Sequence[Image]) -> list[np.ndarray]:
+    """The places of each image's tokens."""
+    places, sizes = np.flatnonzero(is_placeholder), [image.tokens for image in images]
+    runs = np.split(places, np.cumsum(sizes, dtype=int))[:-1]
+    if len(places) != sum(sizes) or any(run[-1] - run[0] >= len(run) for run in runs):
+        _refuse(
+            number,
+            f"has {counted(len(places), 'image token')}, and its {counted(len(images), 'image')} need "
+            f"{sum(sizes):,}, with no gap in any. Keep both as `tokenize` gave them.",
+        )
+    return runs
 
 
 def _as_list(given: Iterable[Document]) -> Sequence[Document]:

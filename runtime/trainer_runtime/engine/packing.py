@@ -10,6 +10,8 @@ from typing import NamedTuple
 import numpy as np
 
 from trainer_runtime.data import Row, empty_row, packing
+from trainer_runtime.data.images.decoding import Image
+from trainer_runtime.data.images.placing import FIRST_IMAGE
 from trainer_runtime.data.prefixes import packing as shared_packing
 from trainer_runtime.data.prefixes.rows import share
 from trainer_runtime.data.prefixes.tree import PrefixTree
@@ -37,6 +39,7 @@ class RowContents:
     targets: np.ndarray  # [S, K]
     weights: np.ndarray  # [S, K]
     old_logprobs: np.ndarray | None  # [S]
+    images: dict[int, Image]  # by their numbers
 
     def build(self, program: Program, loss: Loss) -> tuple[Row, np.ndarray]:
         """The row, and the token in it that predicts each scored place."""
@@ -49,6 +52,7 @@ class RowContents:
             row = share(row, self.shared, seq_len)
             row.inputs["target_counts"][:] = 1  # the weights add up instead, and the losses stay single
             slots = row.inputs["sources"][slots]
+        row = row.with_images(self.images.__getitem__)
         return replace(row, inputs=row.inputs | self._loss_inputs(program, loss, slots)), slots
 
     def _loss_inputs(self, program: Program, loss: Loss, slots: np.ndarray) -> dict[str, np.ndarray]:
@@ -100,7 +104,8 @@ class PackedDocuments:
             chosen, old = places[scored], documents.old_logprobs
             given = documents.targets[chosen], documents.weights[chosen], None if old is None else old[chosen]
             tokens = documents.tokens[places]
-            contents.append(RowContents(documents.lengths[members], shared, tokens, scored, *given))
+            images = {it: documents.images[it] for it in np.unique(tokens[tokens < 0] - FIRST_IMAGE).tolist()}
+            contents.append(RowContents(documents.lengths[members], shared, tokens, scored, *given, images))
         return Share(contents, self._num_rows)
 
     def logprobs(self, losses_by_rank: list[bytes]) -> np.ndarray:

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import base64
 import hashlib
 import io
 import os
@@ -19,6 +20,7 @@ from trainer_runtime.system.terminal_text import format_size, printable
 
 if TYPE_CHECKING:
     import PIL.Image
+    import PIL.ImageFile
 
 MAX_IMAGE_PIXELS = 2**26
 MAX_IMAGE_BYTES = 256_000_000
@@ -44,6 +46,13 @@ class Image:
     @property
     def tokens(self) -> int:
         return self.rows * self.columns
+
+    def as_text(self) -> str:
+        """The image as a record gives it: by its path, or as a data URI."""
+        if isinstance(self.source, Path):
+            return str(self.source)
+        media_type = _opened(bytes(self.source)).get_format_mimetype()
+        return f"data:{media_type};base64,{base64.b64encode(self.source).decode()}"
 
     def describe(self) -> str:
         side = self.processor.side
@@ -128,7 +137,7 @@ def _contents(source: Source) -> bytes:
         raise BadRecord("an image cannot be read", f"{_name(source)}: {error.strerror}.") from error
 
 
-def _opened(contents: bytes) -> PIL.Image.Image:
+def _opened(contents: bytes) -> PIL.ImageFile.ImageFile:
     """Reads only the header, by which a decompression bomb is refused."""
     import PIL.Image  # data without images never waits for it
 

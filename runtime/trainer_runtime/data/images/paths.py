@@ -5,6 +5,7 @@ from __future__ import annotations
 import os
 import unicodedata
 from dataclasses import dataclass
+from itertools import product
 from pathlib import Path
 from typing import Self
 
@@ -21,6 +22,7 @@ class ImageFolders:
 
     folders: tuple[Path, ...]
     data_set: str | None = None  # its id, if it is from the hub
+    top: Path | None = None  # that data set's folder
 
     @classmethod
     def of(cls, file: DataFile) -> Self:
@@ -29,19 +31,18 @@ class ImageFolders:
             return cls(tuple(dict.fromkeys([path.parent, Path.cwd()])))
         data_set = file.selection.source.name
         top = path.parents[file.hub_name.removeprefix(f"{data_set}/").count("/")]
-        return cls(tuple(dict.fromkeys([path.parent, top, Path.cwd()])), data_set)
+        return cls(tuple(dict.fromkeys([path.parent, top, Path.cwd()])), data_set, top)
 
     def find(self, name: str) -> Path:
         """Only a regular file is found, since reading a pipe or a device might never end."""
         portable = name.strip().replace("\\", "/")
         # macOS stores an accent apart from its letter.
         spellings = dict.fromkeys([name, *(unicodedata.normalize(it, portable) for it in ("NFC", "NFD"))])
-        tried = (folder / spelling for folder in self.folders for spelling in spellings)
-        for path in tried if not self.data_set else filter(self._may_read, tried):
-            if os.path.isfile(path):
+        for folder, spelling in product(self.folders, spellings):
+            if self._may_read(folder, spelling) and os.path.isfile(path := folder / spelling):
                 return path
         shown = printable(name[:_LONGEST_SHOWN])
-        if self.data_set and not self._may_read(self.folders[0] / portable):
+        if not self._may_read(self.folders[0], portable):
             raise BadRecord(
                 "an image's path leads out of its data set on the hub",
                 f"It is {shown}. If you trust the data set, download it and name its folder.",
@@ -52,8 +53,9 @@ class ImageFolders:
             remedy = f"If the data set holds it, run `hf download {self.data_set} --repo-type dataset`"
         raise BadRecord("an image is missing", f"There is no file {shown}{printable(where)}. {remedy}.")
 
-    def _may_read(self, path: Path) -> bool:
+    def _may_read(self, folder: Path, name: str) -> bool:
         """Keeps a stranger's data set from naming this machine's private pictures."""
-        *own, working = self.folders
-        path = Path(os.path.normpath(path)) if any(map(path.is_relative_to, own)) else path
-        return ".." not in path.parts and any(map(path.is_relative_to, [*own, working]))
+        if self.top is None:
+            return True
+        limit = self.top if folder.is_relative_to(self.top) else folder
+        return not os.path.isabs(name) and Path(os.path.normpath(folder / name)).is_relative_to(limit)

@@ -6,7 +6,7 @@ search for common prefixes, tells different images apart.
 
 from __future__ import annotations
 
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Sequence
 from concurrent.futures import Future, ThreadPoolExecutor
 from dataclasses import dataclass
 from functools import cache, partial
@@ -19,6 +19,7 @@ from trainer_runtime.data.images.processor import levels_of
 FIRST_IMAGE = -(2**31)
 
 ImageOf = Callable[[int], Image]  # by its number
+Found = list[tuple[int, Image]]  # images, each after the place of its first token
 
 
 @dataclass(frozen=True)
@@ -30,13 +31,13 @@ class RowImage:
     levels: np.ndarray  # f32 [3, 256]: each channel's normalised value of each byte
 
 
-def find_images(tokens: np.ndarray, image_of: ImageOf) -> Iterator[tuple[int, Image]]:
-    """Each image among the tokens, after the place of its first."""
-    places, passed = np.flatnonzero(tokens < 0), 0
+def find_images(tokens: np.ndarray, image_of: ImageOf) -> Found:
+    places, passed, found = np.flatnonzero(tokens < 0), 0, []
     while passed < len(places):
         image = image_of(int(tokens[places[passed]]) - FIRST_IMAGE)
-        yield int(places[passed]), image
+        found.append((int(places[passed]), image))
         passed += image.tokens
+    return found
 
 
 def before_image(tokens: np.ndarray, end: int) -> int:
@@ -44,7 +45,7 @@ def before_image(tokens: np.ndarray, end: int) -> int:
     return int(np.flatnonzero(tokens[:end] >= 0).max(initial=-1)) + 1
 
 
-def rope_positions(found: Sequence[tuple[int, Image]], starts: np.ndarray) -> np.ndarray:
+def rope_positions(found: Found, starts: np.ndarray) -> np.ndarray:
     """M-RoPE's i32 [3, E] positions, for tokens whose documents begin at `starts`.
 
     An image at p has (p, p + row, p + column), and the text after it goes on from p + its longer side.
@@ -60,7 +61,7 @@ def rope_positions(found: Sequence[tuple[int, Image]], starts: np.ndarray) -> np
     return positions
 
 
-def row_images(found: Sequence[tuple[int, Image]], decode_now: bool) -> tuple[RowImage, ...]:
+def row_images(found: Found, decode_now: bool) -> tuple[RowImage, ...]:
     """A row's images. Threads decode them from now on, or else once the first is asked for."""
     decoder = _RowDecoder([image for _, image in found])
     if decode_now:

@@ -8,7 +8,7 @@ from urllib.parse import unquote
 
 from trainer_runtime.data.formats.binary import Binary
 from trainer_runtime.data.formats.json_records import parse_embedded
-from trainer_runtime.data.images.decoding import encode_picture
+from trainer_runtime.data.images.decoding import Image, encode_picture
 from trainer_runtime.data.problems import BadRecord, wrong_type
 from trainer_runtime.data.records.fields import fields_of, take
 from trainer_runtime.system.terminal_text import counted, quoted
@@ -74,6 +74,8 @@ def take_image_of_part(part: dict[str, Any]) -> ImageSource | None:
 def read_image(value: Any) -> ImageSource:
     if isinstance(value, Binary):
         return value.contents
+    if isinstance(value, Image):
+        return read_image(value.source)
     if isinstance(value, str):
         return _from_text(value)
     if isinstance(value, bytes | os.PathLike):

@@ -28,6 +28,7 @@ from trainer_runtime.data.tokens.token_cache import Document, Entry, Notice, cac
 from trainer_runtime.errors import UserError
 from trainer_runtime.system.parallel import map_ahead
 from trainer_runtime.system.progress import with_progress
+from trainer_runtime.system.terminal_text import counted
 
 _EMBEDDED = -1  # in the place of the number of the data file that names an image
 _SIZES = ("width", "height", "rows", "columns")
@@ -100,6 +101,11 @@ class CorpusImages:
         pictures = (self._checked[name].tobytes() for name in ("digest", "rows", "columns"))
         settings = replace(self.processor, min_pixels=0, max_pixels=0)
         return digest([astuple(settings), [hashlib.sha256(it).hexdigest() for it in pictures]])
+
+    def describe(self) -> str:
+        tokens = self.tokens
+        sizes = dict.fromkeys(f"{it:,}" for it in (tokens.min(), tokens.max()))
+        return f"{counted(len(tokens), 'distinct image')} of {' to '.join(sizes)} tokens"
 
     def __call__(self, number: int) -> Image:
         reference, *facts = self._checked[number].item()

@@ -82,10 +82,11 @@ class Document:
             self, weights=weight * (np.ones(len(self.tokens)) if self.weights is None else self.weights)
         )
 
-    def as_arrays(self) -> dict[str, np.ndarray]:
+    def as_arrays(self) -> dict[str, Any]:
         """The document as a record of token ids."""
         labels = self.tokens.copy() if self.labels is None else self.labels
-        arrays = {"labels": labels, "weights": self.weights, "target_ids": self.target_ids}
+        arrays: dict[str, Any] = {"labels": labels, "weights": self.weights, "target_ids": self.target_ids}
+        arrays["images"] = list(self.images) or None
         return {"input_ids": self.tokens} | {name: it for name, it in arrays.items() if it is not None}
 
 
