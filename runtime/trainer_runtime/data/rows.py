@@ -50,6 +50,7 @@ class Row:
     inputs: dict[str, np.ndarray] = field(default_factory=dict)  # for `Ports.row_inputs`
     weighted: np.ndarray | None = None  # [T, K] of `id` and `weight`, if the data has weights
     members: np.ndarray = field(default_factory=lambda: np.zeros(0, np.int64))  # as `Epoch.members` gives
+    whole_targets: np.ndarray | None = None  # where prefixes are shared, those of the whole documents
     images: tuple[RowImage, ...] = ()
     positions: np.ndarray | None = None  # M-RoPE's i32 [3, E] of the whole documents, if there are images
 

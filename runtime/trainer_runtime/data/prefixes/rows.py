@@ -50,7 +50,7 @@ def share(whole: Row, shared: Iterable[int], seq_len: int) -> Row:
     targets[sources[has_target]] = whole.targets[has_target]
     counts = np.bincount(sources[has_target], minlength=seq_len).astype(np.float32)
     inputs = copy_indices(sources, seq_len) | {"target_counts": counts}
-    row = replace(whole, tokens=tokens, targets=targets, inputs=inputs)
+    row = replace(whole, tokens=tokens, targets=targets, inputs=inputs, whole_targets=whole.targets)
     if whole.weighted is None:
         return row
     weighted = unweighted(seq_len, whole.weighted.shape[1])
