@@ -7,7 +7,7 @@ from dataclasses import dataclass, replace
 
 import numpy as np
 
-from trainer_compiler.ir import Builder, Gradients, Node, Operator, Type, require, wide
+from trainer_compiler.ir import Builder, FirstTokens, Gradients, Node, Operator, Type, Window, require, wide
 from trainer_compiler.ops.launch.column_groups import VECTOR_SIZE, ColumnGroups, GroupTuning, vector_obstacle
 from trainer_compiler.ops.launch.implementation import (
     Call,
@@ -19,6 +19,8 @@ from trainer_compiler.ops.launch.implementation import (
 )
 from trainer_compiler.ops.norm import WIDEST_HEAD, Norm, NormKernel
 from trainer_compiler.ops.small_weights import SumsWeightGradients
+from trainer_runtime.program import TRIAL_TOKENS
+from trainer_runtime.tensor import Tensor
 
 HEADER = "portable/rope.cuh"
 
@@ -29,24 +31,33 @@ class RopeTable(Operator, name="rope_table"):
 
     An angle is the position times the frequency, rounded to f32 as transformers rounds it.
     Cosines and sines are multiplied by `scale`, which is how YaRN sharpens attention.
+    With `axes`, the positions are a matrix [A, T], and each frequency turns by the row that its axis names.
     """
 
     frequencies: tuple[float, ...]
     scale: float = 1.0
+    axes: tuple[int, ...] = ()
 
     def infer(self, inputs: Sequence[Type]) -> Sequence[Type]:
-        tokens = inputs[0].size
-        require(inputs[0] == Type("i32", (tokens,)), "takes each token's position")
+        *rows, tokens = inputs[0].shape
+        require(inputs[0].dtype == "i32" and bool(rows) == bool(self.axes), "takes each token's position")
+        has_axes = len(self.axes) == len(self.frequencies) and all(axis < rows[0] for axis in self.axes)
+        require(has_axes or not self.axes, "each frequency must have an axis of the positions")
         return (Type("f32", (tokens, 2 * len(self.frequencies))),)
 
     def reference(self, inputs: Sequence[np.ndarray]) -> Sequence[np.ndarray]:
-        positions = inputs[0].astype(np.float32)
-        angles = np.outer(positions, np.array(self.frequencies, np.float32)).astype(np.float64)
+        positions = np.atleast_2d(inputs[0])[list(self.axes or (0,))].T.astype(np.float32)
+        angles = (positions * np.array(self.frequencies, np.float32)).astype(np.float64)
         table = np.hstack([np.cos(angles), np.sin(angles)]) * np.float32(self.scale)
         return (table.astype(np.float32),)
 
     def gradient(self, builder: Builder, node: Node, gradients: Gradients) -> Gradients:
         return (None,)
+
+    def trial_window(
+        self, inputs: Sequence[Tensor], outputs: Sequence[Tensor], first_tokens: FirstTokens
+    ) -> Window:
+        return Window(self, (inputs[0].columns(0, min(TRIAL_TOKENS, inputs[0].shape[-1])),))
 
 
 @dataclass(frozen=True)
@@ -148,13 +159,14 @@ class PortableRopeTable(Implementation[RopeTable]):
 
     def calls(self, inputs: Tensors, outputs: Tensors, workspace: Tensors) -> Sequence[Call]:
         frequencies = np.array(self.operator.frequencies, np.float32).tolist()
+        axes = self.operator.axes
         kernel = Kernel(
             HEADER,
             "rope_table",
             {"pairs": len(frequencies), "scale": float(self.operator.scale)},
             threads=256,
             template="rope_table.cu.j2",
-            context={"frequencies": frequencies},
+            context={"frequencies": frequencies} | ({"axes": axes} if axes else {}),
         )
         tokens = outputs[0].shape[0]
         blocks = ceil_div(tokens * len(frequencies), kernel.threads)

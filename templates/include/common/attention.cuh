@@ -12,18 +12,6 @@ struct Windows {
   static constexpr int slots = Rows / 8;
   int first[slots], stop[slots];
 
-  // Rows are queries, which see their document up to themselves.
-  static TC_DEVICE Windows of_queries(Matrix<const int32_t> documents, int first_query, int tokens) {
-    Windows windows;
-#pragma unroll
-    for (int slot = 0; slot < slots; ++slot) {
-      const int query = first_query + Accumulator<Rows, 8>::row(slot);
-      windows.first[slot] = documents.row(0)[min(query, tokens - 1)];
-      windows.stop[slot] = query + 1;
-    }
-    return windows;
-  }
-
   // Rows are keys, which the rest of their document sees.
   static TC_DEVICE Windows of_keys(Matrix<const int32_t> documents, int first_key, int tokens) {
     Windows windows;
@@ -153,19 +141,39 @@ TC_DEVICE void store_rows(Matrix<bf16> destination, Accumulator<Rows, Columns>& 
 // together read the same keys, and the tiles with the most keys start first.
 template <class Config>
 struct QueryTile {
-  int head, key_head, first_query, stop_query;
+  int head, key_head, first_query, stop_key;
   int steps;
 
-  TC_DEVICE QueryTile(Matrix<const int32_t> documents) {
+  TC_DEVICE QueryTile(Matrix<const int32_t> documents, int /*tokens*/) {
     key_head = blockIdx.z;
     head = key_head * gridDim.x + blockIdx.x;
     first_query = (gridDim.y - 1 - blockIdx.y) * Config::tile_queries;
-    stop_query = first_query + Config::tile_queries;
-    steps = ceil_div(stop_query - documents.row(0)[first_query], Config::step_keys);
+    stop_key = first_query + Config::tile_queries;
+    steps = ceil_div(stop_key - documents.row(0)[first_query], Config::step_keys);
   }
 
   // Steps go back from the diagonal, so that a query's order of summation depends on no other document.
-  TC_DEVICE int first_key(int step) const { return stop_query - (step + 1) * Config::step_keys; }
+  TC_DEVICE int first_key(int step) const { return stop_key - (step + 1) * Config::step_keys; }
+
+  // Those of a warp's queries, which see their document up to themselves.
+  template <int Rows>
+  static TC_DEVICE Windows<Rows> windows(Matrix<const int32_t> documents, int first_query, int tokens) {
+    Windows<Rows> windows;
+#pragma unroll
+    for (int slot = 0; slot < windows.slots; ++slot) {
+      const int query = first_query + Accumulator<Rows, 8>::row(slot);
+      windows.first[slot] = documents.row(0)[min(query, tokens - 1)];
+      windows.stop[slot] = query + 1;
+    }
+    return windows;
+  }
+
+  // Writes the results of a warp's queries.
+  template <int Rows>
+  TC_DEVICE void store(Matrix<bf16> out, Accumulator<Rows, Config::head_dim>& sum, int query,
+                       int tokens) const {
+    store_rows(out.at(query, head * Config::head_dim), sum, tokens - query);
+  }
 };
 
 }  // namespace tc::attention

@@ -7,7 +7,7 @@
 
 namespace tc::attention::portable {
 
-template <class Config>
+template <class Config, class Queries = QueryTile<Config>>
 TC_DEVICE void forward(Matrix<const bf16> q, Matrix<const bf16> k, Matrix<const bf16> v,
                        Matrix<const int32_t> documents, Matrix<bf16> out, Matrix<float> logsumexp,
                        int tokens) {
@@ -21,7 +21,7 @@ TC_DEVICE void forward(Matrix<const bf16> q, Matrix<const bf16> k, Matrix<const 
   static_assert(Config::tile_queries % step_keys == 0, "a step must not begin before the first token");
   Storage& shared = shared_storage<Storage>();
 
-  const QueryTile<Config> tile(documents);
+  const Queries tile(documents, tokens);
   const int row = warp_index() * warp_queries, query = tile.first_query + row;
   const auto load_step = [&](auto& destination, Matrix<const bf16> source, int step) {
     const int key = tile.first_key(step);
@@ -31,7 +31,7 @@ TC_DEVICE void forward(Matrix<const bf16> q, Matrix<const bf16> k, Matrix<const 
   load_async<threads>(shared.q, q.at(tile.first_query, tile.head * head_dim), tokens - tile.first_query);
   load_step(shared.k, k, 0);
 
-  const auto windows = Windows<warp_queries>::of_queries(documents, query, tokens);
+  const auto windows = Queries::template windows<warp_queries>(documents, query, tokens);
   RunningSoftmax<warp_queries> softmax;
   Accumulator<warp_queries, head_dim> sum;
   sum.fill(0.0f);
@@ -52,7 +52,7 @@ TC_DEVICE void forward(Matrix<const bf16> q, Matrix<const bf16> k, Matrix<const 
     multiply_add<step_keys>(sum, to_operand(scores), shared.v.view());
   }
   softmax.finish(sum, logsumexp.row(tile.head) + query, tokens - query);
-  store_rows(out.at(query, tile.head * head_dim), sum, tokens - query);
+  tile.store(out, sum, query, tokens);
 }
 
 }  // namespace tc::attention::portable

@@ -5,14 +5,25 @@
 
 namespace tc {
 
-// A thread for each token and frequency.
+// The positions by which a frequency turns: the only ones, or those along its axis.
 template <class Config>
-TC_DEVICE void rope_table(const int32_t* positions, Matrix<float> table, int64_t tokens) {
+TC_DEVICE const int32_t* positions_for(const int32_t* positions, int) {
+  return positions;
+}
+
+template <class Config>
+TC_DEVICE const int32_t* positions_for(Matrix<int32_t> positions, int pair) {
+  return positions.row(Config::axis(pair));
+}
+
+// A thread for each token and frequency.
+template <class Config, class Positions>
+TC_DEVICE void rope_table(Positions positions, Matrix<float> table, int64_t tokens) {
   constexpr double kInversePi = 0.318309886183790671538;
   const int64_t index = int64_t{blockIdx.x} * Config::threads + threadIdx.x, token = index / Config::pairs;
   const int pair = index % Config::pairs;
   if (token >= tokens) return;
-  const float angle = static_cast<float>(positions[token]) * Config::frequency(pair);
+  const float angle = static_cast<float>(positions_for<Config>(positions, pair)[token]) * Config::frequency(pair);
   // Angles pass 1e5, where only a double tells which part of a turn is left.
   double sine, cosine;
   sincospi(angle * kInversePi, &sine, &cosine);

@@ -106,22 +106,22 @@ struct Forward {
   }
 };
 
-template <class Config>
+template <class Config, class Queries = QueryTile<Config>>
 TC_DEVICE void forward(const CUtensorMap& q, const CUtensorMap& k, const CUtensorMap& v,
                        Matrix<const int32_t> documents, Matrix<bf16> out, Matrix<float> logsumexp,
                        int tokens) {
   static_assert(sizeof(Forward<Config>) <= Config::shared_bytes);
   auto& block = shared_storage<Forward<Config>>();
   if (threadIdx.x == 0) block.k_ring.init(), block.v_ring.init(), block.q_landed.init(1);
-  const QueryTile<Config> tile(documents);
+  const Queries tile(documents, tokens);
 
   const auto consume = [&](int warpgroup) {
     const int query = tile.first_query + warp_index() * 16;
     RunningSoftmax<16> softmax;
     Accumulator<16, Config::head_dim> sum;
-    block.consume(tile, warpgroup, Windows<16>::of_queries(documents, query, tokens), softmax, sum);
+    block.consume(tile, warpgroup, Queries::template windows<16>(documents, query, tokens), softmax, sum);
     softmax.finish(sum, logsumexp.row(tile.head) + query, tokens - query);
-    store_rows(out.at(query, tile.head * Config::head_dim), sum, tokens - query);
+    tile.store(out, sum, query, tokens);
   };
   split_roles<Config, 24>([&] { block.produce(tile, q, k, v); }, consume);
 }

@@ -36,7 +36,7 @@ VECTOR_TYPES(uint, unsigned)
 #define BINARY(name) float name##f(float, float) noexcept; double name(double, double) noexcept;
 extern "C" {
 UNARY(exp) UNARY(exp2) UNARY(expm1) UNARY(log) UNARY(log2) UNARY(log1p) UNARY(sqrt) UNARY(fabs)
-UNARY(sin) UNARY(cos) UNARY(tanh) UNARY(floor) UNARY(ceil) UNARY(rint) UNARY(trunc) UNARY(round)
+UNARY(sin) UNARY(cos) UNARY(tanh) UNARY(erf) UNARY(floor) UNARY(ceil) UNARY(rint) UNARY(trunc) UNARY(round)
 BINARY(pow) BINARY(fmax) BINARY(fmin) BINARY(fmod) BINARY(copysign)
 float fmaf(float, float, float) noexcept;
 double fma(double, double, double) noexcept;

@@ -1,0 +1,82 @@
+"""Takes the tower's results to their places in a row, where they stand in for the placeholders' embeddings."""
+
+from __future__ import annotations
+
+from collections.abc import Sequence
+from dataclasses import dataclass
+
+import numpy as np
+
+from trainer_compiler.ir import Builder, FirstTokens, Gradients, Node, Operator, Type, Window, require
+from trainer_compiler.ops.launch.implementation import implements
+from trainer_compiler.ops.tower.layers import check_columns
+from trainer_compiler.ops.tower.row_kernel import RowKernel
+from trainer_runtime.tensor import Tensor
+
+
+@dataclass(frozen=True)
+class BiasScatter(Operator, name="bias_scatter"):
+    """(x [N, n], bias [n], places [N], rows [T, n]) -> `rows`, with each row of x + bias put at its place.
+
+    A row whose place is negative goes nowhere. No two rows have one place.
+    """
+
+    operands = ("x", "bias", "places")
+
+    def infer(self, inputs: Sequence[Type]) -> Sequence[Type]:
+        x, bias, places, rows = inputs
+        check_columns(x, bias)
+        check_columns(rows, bias)
+        require(places == Type("i32", x.shape[:1]), "takes a place for each row")
+        return (rows,)
+
+    def reference(self, inputs: Sequence[np.ndarray]) -> Sequence[np.ndarray]:
+        x, bias, places, rows = inputs
+        result = rows.copy()
+        result[places[places >= 0]] = x[places >= 0] + bias
+        return (result,)
+
+    def traffic(self, inputs: Sequence[Type]) -> int:
+        return 2 * inputs[0].nbytes
+
+    def updates(self, inputs: Sequence[Type]) -> Sequence[tuple[int, int]]:
+        return [(0, 3)]
+
+    def trial_window(
+        self, inputs: Sequence[Tensor], outputs: Sequence[Tensor], first_tokens: FirstTokens
+    ) -> Window:
+        x, bias, places, rows = inputs
+        return Window(self, (first_tokens(x), bias, first_tokens(places), first_tokens(rows)))
+
+
+@dataclass(frozen=True)
+class ReplaceRows(Operator, name="replace_rows"):
+    """(x [T, n], chosen i32 [T][, others [T, n]]) -> x, with the others' rows, or zeros, where chosen.
+
+    The others are constants, which get no gradient.
+    """
+
+    operands = ("x", "chosen", "others")
+
+    def infer(self, inputs: Sequence[Type]) -> Sequence[Type]:
+        x, chosen, *others = inputs
+        require(len(x.shape) == 2 and chosen == Type("i32", x.shape[:1]), "takes a choice for each row")
+        require(others in ([], [x]), "the others must have the type of x")
+        return (x,)
+
+    def reference(self, inputs: Sequence[np.ndarray]) -> Sequence[np.ndarray]:
+        x, chosen, *others = inputs
+        return (np.where(chosen[:, None] != 0, others[0] if others else 0, x),)
+
+    def gradient(self, builder: Builder, node: Node, gradients: Gradients) -> Gradients:
+        (dy,), (_, chosen, *others) = gradients, node.inputs
+        assert dy is not None
+        return builder(self, dy, chosen), None, *(None for _ in others)
+
+    def overwritable(self, inputs: Sequence[Type]) -> Sequence[tuple[int, int]]:
+        return [(0, 0)]
+
+
+@implements(BiasScatter, ReplaceRows)
+class PortablePlacing(RowKernel[Operator]):
+    pass
