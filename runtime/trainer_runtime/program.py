@@ -84,6 +84,8 @@ TOKEN_COUNTS, AUX_WEIGHT, AUX_LOSS, PEAK_LOAD = "token_counts", "aux_weight", "a
 # row inputs have a row for each of Job.rank_len places: i32, 1 where the place is an image's; and the
 # embeddings that the tower leaves for those places.
 IS_IMAGE, IMAGE_EMBEDDINGS = "is_image", "image_embeddings"
+# The start of the names of the multi-token prediction head's tensors. `engine.mtp` has its ports.
+MTP_PREFIX = "mtp."
 # What follows a module's name in those of its LoRA matrices.
 ADAPTER_SUFFIXES = (".lora_A.weight", ".lora_B.weight")
 TRIAL_TOKENS, TRIAL_VOCABULARY = 400, 512

@@ -16,12 +16,11 @@ from trainer_compiler.ops.launch.implementation import Call, KernelCall
 from trainer_compiler.ops.movement.slot_sum import transport_launch
 from trainer_compiler.ops.movement.transfers import Exchange, HostTransfer
 from trainer_compiler.ops.optimizer import AdamW
-from trainer_compiler.passes.optimizer import STATE, sum_name
+from trainer_compiler.passes.optimizer import STATE
 from trainer_compiler.plan.plan import Plan
 from trainer_compiler.plan.schedule import Schedule
 from trainer_compiler.plan.schedule.events import Work, with_events
 from trainer_runtime.program import (
-    WEIGHTED_LOSS_SUM,
     Collective,
     Compute,
     FrozenGroup,
@@ -80,7 +79,7 @@ def emit_program(plan: Plan, sources: Sources) -> Program:
         model=model_table(job, plan.model, groups),
         arena_bytes=plan.memory.arena_bytes,
         buffers=tuple(plan.memory.buffers),
-        ports=_ports(graph, plan.lowered.after["tile"], tensor),
+        ports=_ports(graph, tensor),
         groups=tuple(
             ParameterGroup(name, **{state: lasting[f"{state}/{name}"] for state in STATE}, gradient=gradient)
             for name, gradient in gradients.items()
@@ -116,12 +115,11 @@ def _attention(graph: Graph) -> list[Node]:
     return [node for node in graph.nodes if isinstance(node.operator, Attention | AttentionGrad)]
 
 
-def _ports(graph: Graph, model: Graph, tensor: Callable[[Value], Tensor]) -> Ports:
-    """The Program's ports: the fields that every Program has, and by name any others of the model's graph."""
+def _ports(graph: Graph, tensor: Callable[[Value], Tensor]) -> Ports:
+    """The Program's ports: the fields that every Program has, and by name any others of the graph."""
     values, fixed = {**graph.inputs, **graph.outputs}, {port.name for port in fields(Ports)}
     inputs = [name for name, it in graph.inputs.items() if it.role == "port" and name not in graph.outputs]
-    own = [name for name in model.outputs if name not in fixed]
-    metrics = [*own, *(name for name in map(sum_name, own) if name in values), WEIGHTED_LOSS_SUM]
+    metrics = [name for name in graph.outputs if name not in fixed and name not in graph.inputs]
     return Ports(
         **{name: tensor(value) for name, value in values.items() if name in fixed},
         row_inputs={name: tensor(values[name]) for name in inputs if name not in fixed},

@@ -4,6 +4,8 @@ from __future__ import annotations
 
 from collections.abc import Callable
 from dataclasses import replace
+from functools import partial
+from typing import NamedTuple
 
 from trainer_compiler.ir import Scope, Value
 from trainer_compiler.ir.scope import EMBEDDING, HEAD
@@ -23,28 +25,56 @@ _TABLE, _HEAD = "model.embed_tokens.weight", "lm_head.weight"
 Mixer = Callable[[Network, int, Value, Value], Value]
 
 
-def decoder(net: Network, mixer: Mixer, norm_offset: float) -> Definition:
+class Trunk(NamedTuple):
+    """What a further head may read of the model."""
+
+    embeddings: Value
+    rope: Value
+    hidden: Value  # after the last norm
+    head: Value
+
+
+def decoder(
+    net: Network, mixer: Mixer, norm_offset: float, add_head: Callable[[Trunk], None] | None = None
+) -> Definition:
     spec, feed_forward = net.spec, FeedForward(net)
     with net.within(EMBEDDING):
         table = net.weight(net.matrix(_TABLE, spec.vocab_size, spec.hidden_size, tag="vocabulary"))
         with net.whole_documents():
             rope = net(rope_table(spec), net.positions)
         h = net(Embedding(), table, net.tokens, name="residual")
+    embeddings = h
     for index in range(len(spec.layer_types)):
         block, module = Scope.of_layer(index), f"model.layers.{index}"
-        with net.within(block.at("mixer")):
-            x = net.norm(h, f"{module}.input_layernorm", spec.hidden_size, norm_offset)
-            h = pointwise(net, "add", h, mixer(net, index, x, rope), name="residual")
-            x = net.norm(h, f"{module}.post_attention_layernorm", spec.hidden_size, norm_offset)
-        h = feed_forward.add_to(h, x, index)
+        mix, add_mlp = partial(mixer, net, index), partial(feed_forward.add_to, index=index)
+        h = decoder_layer(net, block, module, h, rope, mix, add_mlp, norm_offset)
     with net.within(HEAD):
         feed_forward.add_balance_loss()
         x = net.norm(h, "model.norm", spec.hidden_size, norm_offset)
         own = net.matrix(_HEAD, *table.shape, tag="vocabulary")
         head = table if spec.tie_word_embeddings else net.weight(own)
         net.score(x, head)
+    if add_head:
+        add_head(Trunk(embeddings, rope, x, head))
     ties = {_HEAD: _TABLE} if spec.tie_word_embeddings else {}
     return replace(net.definition(), ties=ties, untrained=(r".*\.rotary_emb\.inv_freq",))
+
+
+def decoder_layer(
+    net: Network,
+    block: Scope,
+    module: str,
+    h: Value,
+    rope: Value,
+    mix: Callable[[Value, Value], Value],
+    add_mlp: Callable[[Value, Value], Value],
+    norm_offset: float,
+) -> Value:
+    with net.within(block.at("mixer")):
+        x = net.norm(h, f"{module}.input_layernorm", net.spec.hidden_size, norm_offset)
+        h = pointwise(net, "add", h, mix(x, rope), name="residual")
+        x = net.norm(h, f"{module}.post_attention_layernorm", net.spec.hidden_size, norm_offset)
+    return add_mlp(h, x)
 
 
 def attention_input(net: Network, name: str, width: int) -> StoredTensor:

@@ -1,9 +1,11 @@
 """Qwen3.5 to 3.8: Gated DeltaNet layers, with gated attention every few."""
 
 from dataclasses import replace
+from functools import partial
 
 from trainer_compiler.ir import Value
 from trainer_compiler.models.decoder import attend, attention_input, decoder, key_and_value, project_out
+from trainer_compiler.models.mtp import add_mtp_head
 from trainer_compiler.models.network import Definition, Network, StoredTensor
 from trainer_compiler.ops.delta.convolution import ConvSilu
 from trainer_compiler.ops.delta.gates import DeltaGates
@@ -13,7 +15,8 @@ from trainer_runtime.program import Initialiser
 
 
 def define(net: Network) -> Definition:
-    text = decoder(net, _mixer, norm_offset=1.0)
+    mtp = partial(add_mtp_head, net, attention=_gated_attention, norm_offset=1.0)
+    text = decoder(net, _mixer, norm_offset=1.0, add_head=mtp if net.spec.mtp_head else None)
     return replace(
         text,
         prefixes={"model.language_model.": "model."},

@@ -62,7 +62,7 @@ def share_prefixes(graph: Graph, mixed: Collection[Value], expanded_len: int) ->
     # The matrix of extra losses is left as it is, so their weights must do the counting.
     with builder.within(HEAD.at("loss")):
         multiply = Pointwise.single("mul", 2)
-        per_token = {n: v for n, v in graph.outputs.items() if graph.producers[v].scope.part == "loss"}
+        per_token = {n: v for n, v in graph.outputs.items() if graph.producers[v].scope == builder.scope}
         vectors = {n: v for n, v in per_token.items() if v.shape == counts.shape}
         weighted = {n: builder(multiply, v, counts, name=f"counted_{n}") for n, v in vectors.items()}
     return builder.finish({**graph.outputs, **weighted})

@@ -17,6 +17,7 @@ from trainer_compiler.ops.delta.convolution import ConvSilu
 from trainer_compiler.ops.delta.gates import DeltaGates
 from trainer_compiler.ops.delta.rule import DeltaRule
 from trainer_compiler.ops.movement.heads import DealHeads, JoinHeads
+from trainer_compiler.ops.movement.row_copies import SelectRows
 from trainer_compiler.ops.movement.shares import OwnShare
 from trainer_compiler.ops.movement.transfers import AllToAll, Duplicate
 from trainer_compiler.ops.movement.views import Concat, Split
@@ -102,5 +103,6 @@ def _dealing(mixers: list[Node], ranks: int) -> dict[Value, DealHeads]:
                 for value in others[:2]:
                     dealing[value] = DealHeads(ranks, value.shape[1:], copies, operator.head_dim)
             case _:
-                require(isinstance(operator, DeltaRule | RopeTable), f"{operator.name} has no known heads")
+                is_known = isinstance(operator, DeltaRule | RopeTable | SelectRows)
+                require(is_known, f"{operator.name} has no known heads")
     return dealing

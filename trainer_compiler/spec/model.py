@@ -49,6 +49,7 @@ class ModelSpec:
     seq_len: int  # the default of --seq-len
     sliding_window: int | None = None  # Mistral's; rows may be no longer
     added_tokens: tuple[str, ...] = ()  # for the tokenizer; `vocab_size` has room for them
+    mtp_head: bool = False  # the job computes the multi-token prediction head
     # Set for an FP8 checkpoint: the modules and tensors that it leaves unquantised.
     unquantised: tuple[str, ...] | None = None
     # The settings of a model that has a vision tower. Only --images reads them, so no other build minds them.
@@ -82,6 +83,8 @@ class ModelSpec:
         for key in ("name", "seq_len", "delta_net", "rope_scaling", "rope_theta", "partial_rotary_factor"):
             del config[key]
         del config["added_tokens"], config["experts"], config["vision"], config["unquantised"]
+        if config.pop("mtp_head"):
+            config["mtp_num_hidden_layers"] = 1
         config |= self.experts.to_config() if self.experts else {}
         if not self.intermediate_size:
             del config["intermediate_size"]

@@ -8,6 +8,7 @@ from dataclasses import replace
 import numpy as np
 
 from trainer_runtime.data import Row
+from trainer_runtime.engine import mtp
 from trainer_runtime.program import POSITIONS, SETTINGS, TOKEN_COUNTS
 from trainer_runtime.rank import Rank
 
@@ -25,6 +26,8 @@ def write_row(rank: Rank, row: Row) -> None:
     named = [(ports.row_inputs[name], values) for name, values in row.inputs.items()]
     if TOKEN_COUNTS in ports.row_inputs:
         named.append((ports.row_inputs[TOKEN_COUNTS], _token_counts(row)))
+    if mtp.has_mtp(rank.program):
+        named += [(ports.row_inputs[name], values) for name, values in mtp.row_inputs(row).items()]
     for port, values in [(ports.tokens, row.tokens), (ports.targets, row.targets), *named]:
         is_part = port.shape[0] * job.context_ranks == len(values) == job.seq_len
         rank.write(port, values[start : start + job.rank_len] if is_part else values)
