@@ -11,18 +11,27 @@ import numpy as np
 from trainer_compiler.ops.rope import RopeTable
 from trainer_compiler.spec import ModelSpec
 from trainer_compiler.spec.rope_scaling import LinearScaling, Llama3Scaling, YarnScaling
+from trainer_compiler.spec.tower import TowerSpec
 
 
-def rope_table(spec: ModelSpec) -> RopeTable:
-    scaling = spec.rope_scaling
-    return RopeTable(
-        rope_frequencies(spec), scaling.attention_factor if isinstance(scaling, YarnScaling) else 1.0
-    )
+def rope_table(spec: ModelSpec, tower: TowerSpec | None = None) -> RopeTable:
+    """The language model's. With a tower it is M-RoPE's: time, row and column take turns at the pairs."""
+    scaling, frequencies = spec.rope_scaling, rope_frequencies(spec)
+    scale = scaling.attention_factor if isinstance(scaling, YarnScaling) else 1.0
+    if tower is None:
+        return RopeTable(frequencies, scale)
+    turns = (divmod(pair, 3) for pair in range(len(frequencies)))
+    return RopeTable(frequencies, scale, tuple(axis * (n < tower.mrope_section[axis]) for n, axis in turns))
+
+
+def patch_rope_table(tower: TowerSpec) -> RopeTable:
+    """The tower's own. The first half of a head's pairs turn by a patch's row, and the rest by its column."""
+    frequencies = tuple(map(float, 1 / _periods(tower.rope_theta, tower.head_dim // 2)))
+    return RopeTable(2 * frequencies, axes=tuple(axis for axis in (0, 1) for _ in frequencies))
 
 
 def rope_frequencies(spec: ModelSpec) -> tuple[float, ...]:
-    exponents = np.arange(0, spec.rotary_dim, 2, dtype=np.float32) / np.float32(spec.rotary_dim)
-    periods = (spec.rope_theta ** exponents.astype(np.float64)).astype(np.float32)  # tokens for each radian
+    periods = _periods(spec.rope_theta, spec.rotary_dim)
     frequencies = 1 / periods
     match scaling := spec.rope_scaling:
         case LinearScaling():
@@ -34,6 +43,13 @@ def rope_frequencies(spec: ModelSpec) -> tuple[float, ...]:
             kept = _kept_by_yarn(scaling, spec.rope_theta, spec.rotary_dim)
             frequencies = (1 - kept) * (1 / (scaling.factor * periods)) + kept * frequencies
     return tuple(map(float, frequencies))
+
+
+def _periods(theta: float, rotary_dim: int) -> np.ndarray:
+    """For each pair of dimensions, the positions that turn it by one radian."""
+    exponents = np.arange(0, rotary_dim, 2, dtype=np.float32) / np.float32(rotary_dim)
+    periods: np.ndarray = (theta ** exponents.astype(np.float64)).astype(np.float32)
+    return periods
 
 
 def _kept_by_llama3(scaling: Llama3Scaling, frequencies: np.ndarray) -> np.ndarray:

@@ -1,4 +1,4 @@
-"""Takes the tower's results to their places in a row, where they stand in for the placeholders' embeddings."""
+"""Takes the tower's results to their places in a row, where they replace the placeholders' embeddings."""
 
 from __future__ import annotations
 
