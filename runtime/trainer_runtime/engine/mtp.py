@@ -26,14 +26,11 @@ def trains_only_mtp(program: Program) -> bool:
     return all(tensor.name.startswith(MTP_PREFIX) for tensor in program.trained_tensors)
 
 
-def drafted_places(has_target: np.ndarray) -> np.ndarray:
-    """The places at which the head is scored: those with a target that follow a place with one."""
-    return np.flatnonzero(has_target[1:] & has_target[:-1]) + 1
-
-
 def row_inputs(row: Row) -> dict[str, np.ndarray]:
+    """The head's inputs. It is scored at each place that has a target and follows a place with one."""
     (starts, ends), places = row.documents, np.arange(row.documents.shape[1], dtype=np.int32)
-    drafted = drafted_places((row.targets if row.whole_targets is None else row.whole_targets) != NO_TARGET)
+    has_target = (row.targets if row.whole_targets is None else row.whole_targets) != NO_TARGET
+    drafted = np.flatnonzero(has_target[1:] & has_target[:-1]) + 1
     counts = np.bincount(row.inputs.get("sources", places)[drafted], minlength=len(row.tokens))
     return {
         COUNTS: counts.astype(np.float32),

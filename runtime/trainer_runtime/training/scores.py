@@ -7,24 +7,33 @@ from __future__ import annotations
 
 import math
 import os
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterator, Mapping, Sequence
 from pathlib import Path
-from typing import Any
+from typing import Any, NamedTuple
 
 import numpy as np
 
 from trainer_runtime.data import Corpus, Packing, Row
 from trainer_runtime.data.tokens.token_cache import NO_LABELS
+from trainer_runtime.engine import mtp
 from trainer_runtime.engine.ports import for_mean_loss
 from trainer_runtime.engine.rank_engine import RankEngine
 from trainer_runtime.program import EXTRA_LOSSES, NO_TARGET
 from trainer_runtime.system.progress import ProgressBar
 
 _MOST_FILES = 32  # more than this are the shards of one data set
+_LOSSES, _HITS = "token_losses", "token_hits"
 
-# What one rank found in its part of a document: the document's number in the corpus, the sum of its
-# losses, its targets that were the likeliest token, its turns, and which of them had a target that was not.
-_Finding = tuple[int, float, int, int, list[int]]
+
+class _Finding(NamedTuple):
+    """What one rank found in its part of a document."""
+
+    number: int  # of the document in the corpus
+    loss: float  # summed
+    hits: int  # the targets that were the likeliest token
+    turns: int
+    missed_turns: list[int]  # those with a target that was not
+    drafts: tuple[float, int, int]  # the multi-token prediction head's summed loss, hits and scored places
 
 
 def score(engine: RankEngine, packing: Packing) -> Scores | None:
@@ -32,10 +41,10 @@ def score(engine: RankEngine, packing: Packing) -> Scores | None:
     rank, corpus, epoch = engine.rank, packing.corpus, packing.epoch()
     job, ports = rank.program.job, rank.program.ports
     assert isinstance(corpus, Corpus)
-    hits_port, place = ports.metrics.get("token_hits"), job.place_of(rank.index)
-    scores = Scores(corpus, has_hits=hits_port is not None)
-    outputs = [hits_port or ports.token_losses, ports.token_losses]
-    outputs += [ports.metrics[EXTRA_LOSSES]] if corpus.index["width"].max() > 1 else []
+    place, scores = job.place_of(rank.index), Scores(corpus, has_hits=_HITS in ports.metrics)
+    wanted = _HITS, mtp.LOSSES, mtp.HITS, *([EXTRA_LOSSES] if corpus.index["width"].max() > 1 else [])
+    named = {_LOSSES: ports.token_losses} | {it: ports.metrics[it] for it in wanted if it in ports.metrics}
+    outputs = list(named.values())
 
     def row_at(position: int) -> Row:
         return for_mean_loss(epoch.row(position + place["data"]), 1, rank.program.targets_per_token)
@@ -50,24 +59,24 @@ def score(engine: RankEngine, packing: Packing) -> Scores | None:
             if after < len(epoch):  # the device works on the next row while the host sums this one up
                 queued = engine.forward(following, outputs, "evaluate")
             offset = place["context"] * job.rank_len
-            own = list(_findings(corpus, row, offset, results[0], np.column_stack(results[1:])))
+            own = list(_findings(corpus, row, offset, dict(zip(named, results, strict=True))))
             findings, signals = zip(*rank.exchange([own, rank.stop_signal()]), strict=True)
             if any(signals):
                 return None
-            scores.add([finding for of_rank in findings for finding in of_rank])
+            scores.add([_Finding(*finding) for of_rank in findings for finding in of_rank])
             bar.reach(min(after, len(epoch)))
             row = following
     return scores
 
 
-def _findings(
-    corpus: Corpus, row: Row, offset: int, own_hits: np.ndarray, own_losses: np.ndarray
-) -> Iterator[_Finding]:
-    """Sums up each of a row's documents, from the results for the row's tokens from `offset` on.
-
-    The losses have a column for each of a token's targets.
-    """
+def _findings(corpus: Corpus, row: Row, offset: int, results: Mapping[str, np.ndarray]) -> Iterator[_Finding]:
+    """Sums up each of a row's documents, from the metrics of the row's tokens from `offset` on."""
+    own_losses = np.column_stack([results[name] for name in (_LOSSES, EXTRA_LOSSES) if name in results])
+    own_hits = results.get(_HITS, results[_LOSSES])
     size, part = len(row.tokens), slice(offset, offset + len(own_losses))
+    draft_losses, draft_hits, is_drafted = np.zeros((3, size))
+    if mtp.LOSSES in results:
+        draft_losses[part], draft_hits[part], is_drafted[part] = results[mtp.LOSSES], results[mtp.HITS], 1
     losses, (hits, misses) = np.zeros((size, own_losses.shape[1])), np.zeros((2, size), bool)
     with np.errstate(invalid="ignore"):
         losses[part], hits[part], misses[part] = own_losses, own_hits > 0, own_hits == 0
@@ -85,7 +94,9 @@ def _findings(
         terms = losses[tokens, 0]
         if (weighted := corpus.entry.weights_of(corpus.index[number])) is not None:
             terms = (losses[tokens, : weighted.shape[1]] * weighted["weight"][positions + 1]).ravel()
-        yield number, _total(terms), int(hits[tokens].sum()), int(opens_turn.sum()), missed
+        drafted = tokens[~opens_turn]
+        drafts = _total(draft_losses[drafted]), int(draft_hits[drafted].sum()), int(is_drafted[drafted].sum())
+        yield _Finding(number, _total(terms), int(hits[tokens].sum()), int(opens_turn.sum()), missed, drafts)
         start += len(labels)
 
 
@@ -96,6 +107,7 @@ class Scores:
         self._corpus, self._has_hits, count = corpus, has_hits, len(corpus.index)
         self._losses = np.zeros(count)
         self._hits, self._turns, self._missed_turns = np.zeros((3, count), np.int64)
+        self._drafts = np.zeros((count, 3))
         # The pieces of a split text are scored apart, and matched together.
         whole = corpus.entry.index
         self._whole = np.searchsorted(whole["start"], corpus.index["start"], "right") - 1
@@ -105,11 +117,12 @@ class Scores:
 
     def add(self, findings: Sequence[_Finding]) -> None:
         """Takes what all ranks found in one micro-step. A turn may lie across the ranks that share a row."""
-        for number, loss, hits, turns, _ in findings:
+        for number, loss, hits, turns, _, drafts in findings:
             self._losses[number] += loss
             self._hits[number] += hits
             self._turns[number] = turns
-        for number, _ in {(number, turn) for number, *_, missed in findings for turn in missed}:
+            self._drafts[number] += drafts
+        for number, _ in {(it.number, turn) for it in findings for turn in it.missed_turns}:
             self._missed_turns[number] += 1
 
     def figures(self, by_file: bool) -> dict[str, float]:
@@ -139,6 +152,9 @@ class Scores:
             means["mean_token_accuracy"] = int(self._hits[numbers].sum()) / targets
             turns = self._count_turns(self._turns, numbers)
             means["exact_match"] = (turns - self._count_turns(self._missed_turns, numbers)) / turns
+        losses, hits, counts = self._drafts[numbers].T
+        if drafts := int(counts.sum()):
+            means |= {"mtp_loss": _total(losses) / drafts, "mtp_accuracy": int(hits.sum()) / drafts}
         return means
 
     def _count_turns(self, counts: np.ndarray, numbers: np.ndarray) -> int:
@@ -168,6 +184,6 @@ def _short_names(paths: Sequence[Path]) -> list[str]:
     whole = [os.path.abspath(path) for path in paths]
     relative = [os.path.relpath(path, os.path.commonpath([*map(os.path.dirname, whole)])) for path in whole]
     for names in ([path.stem for path in paths], [os.path.splitext(it)[0] for it in relative], relative):
-        if len(set(names)) == len(names):
+        if len(set(names)) == len(names) and "mtp" not in names:  # eval_mtp_loss is taken
             return names
     return [f"{name}_{number}" for number, name in enumerate(relative, 1)]

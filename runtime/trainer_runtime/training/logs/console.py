@@ -16,6 +16,7 @@ _SMOOTHING = 0.1
 _OPTIONAL = {
     "rewards/margins": "margin {:.4f}",
     "rewards/accuracies": "accuracy {:.0%}",
+    "mtp_loss": "mtp loss {:.4f}",
     "aux_loss": "aux loss {:.4f}",
     "peak_load": "peak load {:.2f}x",
 }

@@ -30,6 +30,7 @@ _CHARTS = (
     ("Token accuracy", "mean_token_accuracy", "{:.1%}"),
     ("Pairs whose chosen answer has the greater reward", "rewards/accuracies", "{:.1%}"),
     ("Turns matched exactly", "exact_match", "{:.1%}"),
+    ("The multi-token prediction head's accuracy", "mtp_accuracy", "{:.1%}"),
     ("Auxiliary loss, without its coefficient", "aux_loss", "{:.4g}"),
     ("The busiest expert's load over the mean", "peak_load", "{:.3g}"),
     ("Gradient norm, before clipping", "grad_norm", "{:.4g}"),
@@ -37,7 +38,7 @@ _CHARTS = (
     ("Tokens per second", "tokens_per_second", "{:,.0f}"),
     ("Model FLOPs utilisation", "mfu", "{:.1%}"),
 )
-_FILE_LOSS = re.compile(r"eval_(.+)_loss", re.DOTALL)
+_FILE_LOSS = re.compile(r"eval_(?!mtp_loss$)(.+)_loss", re.DOTALL)
 # The parts of a recipe that only tell one run from another.
 _FINGERPRINT = re.compile(r".*_fingerprint|model_checksum|best_by|trained|config")
 # Where the first is set, the second has no effect.
@@ -178,6 +179,9 @@ def _charts(series: Mapping[str, Series], steps: int) -> list[Chart]:
     return [
         *chart("Loss", with_held_out("loss"), "{:.4g}", from_zero=False),
         *chart("Loss of each held-out file", files, "{:.4g}", from_zero=False),
+        *chart(
+            "The multi-token prediction head's loss", with_held_out("mtp_loss"), "{:.4g}", from_zero=False
+        ),
         *chart("Reward margin", with_held_out("rewards/margins"), "{:.4g}", from_zero=False),
         *(it for title, metric, form in _CHARTS for it in chart(title, with_held_out(metric), form)),
     ]
