@@ -86,7 +86,7 @@ class Worker:
         grad_norm, applied = 0.0, False
         if self._has_gradient:
             self._engine.optim_step(options, num_targets=1)  # which only divides a loss that is not used
-            _, grad_norm, applied, _ = self._engine.outcome()
+            _, grad_norm, applied, *_ = self._engine.outcome()
             self._has_gradient = False
         return json.dumps([grad_norm, not applied, self._engine.applied]).encode()
 
