@@ -202,7 +202,10 @@ class AdaptedWeights:
         self.side_files[BASE_FINGERPRINT_FILE] = f"{self.fingerprint}\n{checksum}\n".encode()
 
     def read(self, name: str, start: int, stop: int) -> np.ndarray:
-        return (self._adapter if name in self._names else self.base).read(name, start, stop)
+        return self.holder_of(name).read(name, start, stop)
+
+    def holder_of(self, name: str) -> Weights:
+        return self._adapter if name in self._names else self.base
 
     def read_carried(self, name: str) -> Iterator[bytes]:
         raise KeyError(name)  # every tensor of the layout is trained
