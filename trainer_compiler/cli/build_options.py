@@ -126,6 +126,12 @@ trained_tensor_options = together(
         metavar="REGEX",
         help="Train only tensors whose names it finds; repeatable.",
     ),
+    click.option(
+        "--train-mtp",
+        is_flag=True,
+        default=None,
+        help="Train the multi-token prediction head too. With --train-only mtp, train nothing else.",
+    ),
     refusing_lora_variants,
     add_tokens_option,
 )

@@ -12,6 +12,7 @@ from trainer_compiler.passes.stacked_weights import assign_policies
 from trainer_compiler.spec import JobSpec
 from trainer_compiler.spec.training import frozen_new_rows
 from trainer_runtime.errors import UserError
+from trainer_runtime.program import MTP_PREFIX
 
 
 def freeze(model: Definition, job: JobSpec, frozen: Callable[[Policy], Policy]) -> Definition:
@@ -28,15 +29,17 @@ def _frozen_tensors(model: Definition, job: JobSpec) -> set[StoredTensor]:
             return tensors
         raise UserError(
             f"{flag} {pattern!r} is found in the name of no trained tensor. Names look like "
-            f"{next(iter(named))} and model.layers.0.mlp.up_proj.weight. A vision tower and "
-            "multi-token prediction layers are never trained, and need no pattern."
+            f"{next(iter(named))} and model.layers.0.mlp.up_proj.weight. A vision tower is never "
+            "trained, and the multi-token prediction head only with --train-mtp."
         )
 
     every = set(named.values())
-    frozen = (
-        every.difference(*(found("--train-only", it) for it in job.train_only)) if job.train_only else set()
-    )
-    frozen = frozen.union(*(found("--freeze", pattern) for pattern in job.freeze))
+    # Only a pattern that finds nothing else can freeze what --train-mtp has asked for.
+    mtp = {tensor for tensor in every if tensor.name.startswith(MTP_PREFIX)}
+    chosen = [found("--train-only", pattern) for pattern in job.train_only]
+    frozen = every.difference(mtp, *chosen) if chosen else set()
+    for tensors in (found("--freeze", pattern) for pattern in job.freeze):
+        frozen |= tensors - mtp or tensors
     if frozen == every:
         raise UserError("--freeze leaves nothing to train. Narrow it, or train adapters with --lora-r 32.")
     if job.model.added_tokens and any(tensor.tag == "vocabulary" for tensor in frozen):

@@ -4,13 +4,14 @@ from __future__ import annotations
 
 import re
 from collections.abc import Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from decimal import Decimal
 from typing import Any, Literal, get_args
 
 from trainer_compiler.spec.hardware import HardwareSpec, parse_gpus
 from trainer_compiler.spec.long_rows import check_context_degree
 from trainer_compiler.spec.model import ModelSpec
+from trainer_compiler.spec.mtp import check_mtp
 from trainer_compiler.spec.tower import TowerSpec, read_tower
 from trainer_compiler.spec.training import (
     check_lora_r,
@@ -81,6 +82,7 @@ class JobSpec:
             "freeze": list(self.freeze),
             "train_only": list(self.train_only),
             "images": self.tower is not None,
+            "train_mtp": self.model.mtp_head,
             "add_tokens": list(self.model.added_tokens),
         }
 
@@ -155,6 +157,7 @@ def make_job(
     objective: Objective = "sft",
     targets_per_token: int = 1,
     images: bool = False,
+    train_mtp: bool = False,
 ) -> JobSpec:
     """Makes a job from the flags of `trainer-compiler build`. Sizes are bytes, or text such as "76.9GB"."""
     ranks, hardware = parse_gpus(gpus)
@@ -178,6 +181,7 @@ def make_job(
     if kernels not in KERNEL_CHOICES:
         raise UserError(f"--kernels takes one of {', '.join(KERNEL_CHOICES)}, not {kernels!r}.")
     _check_objective(objective, targets_per_token, context_parallel)
+    model = replace(model, mtp_head=train_mtp)
     job = JobSpec(
         model=model if layers is None else model.first_layers(layers),
         source_layers=len(model.layer_types),
@@ -202,6 +206,8 @@ def make_job(
         tower=read_tower(model) if images else None,
     )
     check_context_degree(context_parallel, job.model, ranks)
+    if train_mtp:
+        check_mtp(model, lora_r, objective, context_parallel)
     _check_row_multiple(job)
     return job
 
