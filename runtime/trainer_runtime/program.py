@@ -387,10 +387,11 @@ class Tower:
 
     patch_size: int  # in pixels
     merge_size: int  # a token is a square of patches, with this many on a side
+    token_id: int  # of the placeholder for each of an image's tokens
     passes: tuple[TowerPass, ...]  # smallest first
     groups: tuple[FrozenGroup, ...]
     tensors: tuple[CheckpointTensor, ...]
-    must_match: dict[str, Any]  # what a checkpoint's vision_config must say, where it speaks
+    must_match: dict[str, Any]  # what a checkpoint's config must say of it, where it speaks
 
     @property
     def max_tokens(self) -> int:
@@ -496,6 +497,11 @@ class Program:
     def trained_tensors(self) -> list[CheckpointTensor]:
         names = {group.name for group in self.groups}
         return [tensor for tensor in (*self.model.tensors, *self.model.adapters) if tensor.group in names]
+
+    @property
+    def has_frozen(self) -> bool:
+        """Whether it holds weights that no update changes: some of the model's, or a vision tower."""
+        return bool(self.frozen or self.tower)
 
     @property
     def expanded_len(self) -> int:

@@ -30,7 +30,7 @@ class Rank(Protocol):
         """Writes many vectors, whose functions run in several threads, on memory that the device reads."""
 
     def run(self, entry: Entry) -> None:
-        """Queues an entry point. Every rank runs the same ones in the same order."""
+        """Queues an entry point. But for a vision tower's, all ranks run the same ones in one order."""
 
     def fetch(self, tensor: Tensor) -> np.ndarray:
         """Queues a read. The array that it returns holds the values once a later `read` has returned."""

@@ -6,6 +6,7 @@ from trainer_compiler.models import llama, qwen2, qwen3, qwen3_5
 from trainer_compiler.models.network import Definition, Network, Parameter
 from trainer_compiler.objectives import Objective, next_token_loss
 from trainer_compiler.spec import ModelSpec
+from trainer_compiler.spec.tower import TowerSpec
 from trainer_runtime.tensor import DType
 
 __all__ = ["Definition", "Parameter", "define"]
@@ -21,5 +22,12 @@ _ARCHITECTURES: dict[str, Callable[[Network], Definition]] = {
 }
 
 
-def define(spec: ModelSpec, seq_len: int, dtype: DType, objective: Objective = next_token_loss) -> Definition:
-    return _ARCHITECTURES[spec.model_type](Network(spec, seq_len, dtype, objective))
+def define(
+    spec: ModelSpec,
+    seq_len: int,
+    dtype: DType,
+    objective: Objective = next_token_loss,
+    tower: TowerSpec | None = None,
+) -> Definition:
+    """The language model's forward pass. With a `tower` it takes that one's embeddings at images' places."""
+    return _ARCHITECTURES[spec.model_type](Network(spec, seq_len, dtype, objective, tower))

@@ -17,7 +17,8 @@ from trainer_compiler.ops.bias import AddBias
 from trainer_compiler.ops.embedding import Embedding
 from trainer_compiler.ops.pointwise import pointwise
 from trainer_compiler.ops.rope import Rope
-from trainer_runtime.program import Initialiser
+from trainer_compiler.ops.tower.placing import ReplaceRows
+from trainer_runtime.program import IMAGE_EMBEDDINGS, IS_IMAGE, Initialiser
 
 _TABLE, _HEAD = "model.embed_tokens.weight", "lm_head.weight"
 
@@ -41,9 +42,8 @@ def decoder(
     with net.within(EMBEDDING):
         table = net.weight(net.matrix(_TABLE, spec.vocab_size, spec.hidden_size, tag="vocabulary"))
         with net.whole_documents():
-            rope = net(rope_table(spec), net.positions)
-        h = net(Embedding(), table, net.tokens, name="residual")
-    embeddings = h
+            rope = net(rope_table(spec, net.tower), net.positions)
+        h = embeddings = _embed(net, table)
     for index in range(len(spec.layer_types)):
         block, module = Scope.of_layer(index), f"model.layers.{index}"
         mix, add_mlp = partial(mixer, net, index), partial(feed_forward.add_to, index=index)
@@ -105,6 +105,15 @@ def attend(net: Network, q: Value, k: Value, v: Value, rope: Value) -> Value:
 
 def project_out(net: Network, name: str, y: Value, tag: Tag | None = "attention") -> Value:
     return net.linear(y, net.weight(net.matrix(name, net.spec.hidden_size, y.shape[1], tag=tag)), "out")
+
+
+def _embed(net: Network, table: Value) -> Value:
+    """Each token's row of the table, or at an image's place what the vision tower has left for it."""
+    if net.tower is None:
+        return net(Embedding(), table, net.tokens, name="residual")
+    text = net(Embedding(), table, net.tokens)
+    is_image, images = net.input(IS_IMAGE, net.tokens.type), net.input(IMAGE_EMBEDDINGS, text.type)
+    return net(ReplaceRows(), text, is_image, images, name="residual")
 
 
 def _bias_of(weight: StoredTensor) -> StoredTensor:

@@ -16,6 +16,7 @@ from trainer_compiler.ops.matmul.operator import Matmul
 from trainer_compiler.ops.movement.views import Split
 from trainer_compiler.ops.norm import RmsNorm
 from trainer_compiler.spec import ModelSpec
+from trainer_compiler.spec.tower import TowerSpec
 from trainer_runtime.program import POSITIONS, Initialiser
 from trainer_runtime.tensor import DType
 
@@ -94,15 +95,22 @@ class Definition:
 
 
 class Network(Builder):
-    def __init__(self, spec: ModelSpec, seq_len: int, dtype: DType, objective: Objective) -> None:
+    def __init__(
+        self,
+        spec: ModelSpec,
+        seq_len: int,
+        dtype: DType,
+        objective: Objective,
+        tower: TowerSpec | None = None,
+    ) -> None:
         super().__init__()
-        self.spec, self.dtype, self._objective = spec, dtype, objective
+        self.spec, self.dtype, self._objective, self.tower = spec, dtype, objective, tower
         self.parameters: list[Parameter] = []
         self._scores: list[Scores] = []
         self.tokens = self.input("tokens", Type("i32", (seq_len,)))
         self.targets = self.input("targets", Type("i32", (seq_len,)))
         self.documents = self.input("documents", Type("i32", (2, seq_len)))
-        self.positions = self.input(POSITIONS, Type("i32", (seq_len,)))
+        self.positions = self.input(POSITIONS, Type("i32", (3, seq_len) if tower else (seq_len,)))
         self.mixed = {self.documents, self.positions}
 
     @contextmanager

@@ -134,7 +134,8 @@ def read_model(table: Table, name: str) -> ModelSpec:
 
 
 def _has_tower(table: Table) -> bool:
-    table.get("mrope_section", [])  # so that it counts as a known key
+    for key in ("mrope_section", "image_token_id"):
+        table.get(key, ())  # so that it counts as a known one
     return bool(table.get("vision_config", {}))
 
 

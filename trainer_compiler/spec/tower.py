@@ -26,6 +26,7 @@ class TowerSpec:
     out_hidden_size: int
     rope_theta: float
     mrope_section: tuple[int, ...]  # how many of the language model's frequencies each axis turns
+    image_token_id: int
 
     @property
     def head_dim(self) -> int:
@@ -59,6 +60,7 @@ def read_tower(model: ModelSpec) -> TowerSpec:
         out_hidden_size=table.count("out_hidden_size", model.hidden_size),
         rope_theta=Table(table.values.get("rope_parameters") or {}, table.source).number("rope_theta", 1e4),
         mrope_section=_mrope_section(model.vision),
+        image_token_id=model.vision.count("image_token_id", 248056, least=0),
     )
     if tower.hidden_size % (4 * tower.num_heads):
         table.refuse("hidden_size must give each of num_heads a multiple of 4 features.")

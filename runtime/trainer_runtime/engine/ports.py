@@ -9,7 +9,8 @@ import numpy as np
 
 from trainer_runtime.data import Row
 from trainer_runtime.engine import mtp
-from trainer_runtime.program import POSITIONS, SETTINGS, TOKEN_COUNTS
+from trainer_runtime.engine.tower import mark_images, own_places
+from trainer_runtime.program import IS_IMAGE, POSITIONS, SETTINGS, TOKEN_COUNTS
 from trainer_runtime.rank import Rank
 
 
@@ -21,25 +22,33 @@ def for_mean_loss(row: Row, num_targets: int, targets_per_token: int = 1) -> Row
 
 def write_row(rank: Rank, row: Row) -> None:
     """Writes a row to the ports, or this rank's part of it. Targets are shifted already, so none is lost."""
-    job, ports = rank.program.job, rank.program.ports
-    start = job.place_of(rank.index)["context"] * job.rank_len
+    job, ports, part = rank.program.job, rank.program.ports, own_places(rank)
     named = [(ports.row_inputs[name], values) for name, values in row.inputs.items()]
     if TOKEN_COUNTS in ports.row_inputs:
         named.append((ports.row_inputs[TOKEN_COUNTS], _token_counts(row)))
+    if IS_IMAGE in ports.row_inputs:
+        named.append((ports.row_inputs[IS_IMAGE], mark_images(row.images, job.seq_len)))
     if mtp.has_mtp(rank.program):
         named += [(ports.row_inputs[name], values) for name, values in mtp.row_inputs(row).items()]
     for port, values in [(ports.tokens, row.tokens), (ports.targets, row.targets), *named]:
         is_part = port.shape[0] * job.context_ranks == len(values) == job.seq_len
-        rank.write(port, values[start : start + job.rank_len] if is_part else values)
+        rank.write(port, values[part.start : part.stop] if is_part else values)
     rank.write(ports.documents, row.documents)
-    starts = row.documents[0]
-    rank.write(ports.row_inputs[POSITIONS], np.arange(len(starts), dtype=np.int32) - starts)
+    rank.write(
+        ports.row_inputs[POSITIONS], np.broadcast_to(_positions(row), ports.row_inputs[POSITIONS].shape)
+    )
 
 
 def write_settings(rank: Rank, settings: Mapping[str, float]) -> None:
     """Writes SETTINGS by name, and zero for any that is left out."""
     values = [settings.get(name, 0) for name in SETTINGS]
     rank.write(rank.program.ports.settings, np.array(values, np.float64))
+
+
+def _positions(row: Row) -> np.ndarray:
+    """Each token's position in its document. Without images it is the same along every axis."""
+    starts = row.documents[0]
+    return np.arange(len(starts), dtype=np.int32) - starts if row.positions is None else row.positions
 
 
 def _token_counts(row: Row) -> np.ndarray:

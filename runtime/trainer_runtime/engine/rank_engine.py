@@ -10,6 +10,7 @@ import numpy as np
 from trainer_runtime.data import Row
 from trainer_runtime.engine.options import OptimizerOptions
 from trainer_runtime.engine.ports import write_row, write_settings
+from trainer_runtime.engine.tower import run_tower
 from trainer_runtime.program import AUX_WEIGHT, OUTCOME, Entry
 from trainer_runtime.rank import Rank
 from trainer_runtime.tensor import Tensor
@@ -76,6 +77,8 @@ class RankEngine:
         if self._announced_step != self.applied + 1:  # by which fp8 weights are rounded
             self._announced_step = self.applied + 1
             write_settings(self.rank, {"step": self._announced_step})
+        if row.images:
+            run_tower(self.rank, row.images)
         write_row(self.rank, row)
         self.rank.run(entry)
         return [self.rank.fetch(port) for port in outputs]

@@ -21,6 +21,7 @@ from trainer_runtime.weights.layout import Weights
 from trainer_runtime.weights.model_card import with_model_card
 from trainer_runtime.weights.scratch import RandomWeights
 from trainer_runtime.weights.side_files import with_chat_templates
+from trainer_runtime.weights.tower import check_tower
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -49,6 +50,8 @@ class Origin:
             weights = RandomWeights(program.model, self.options.seed, lender)
             if added := program.model.added_tokens:
                 weights.side_files = find_new_tokens(lender, added).applied_to(weights.side_files)
+        if program.tower:
+            check_tower(program.tower, weights)
         if self.reads_bytes:
             weights.side_files |= byte_tokenizer_files()
         if self.adapter_folder:
