@@ -8,6 +8,7 @@ from typing import NamedTuple
 import numpy as np
 
 from trainer_runtime.data import Row
+from trainer_runtime.engine.mtp import MTP_OUTCOME, trains_only_mtp
 from trainer_runtime.engine.options import OptimizerOptions
 from trainer_runtime.engine.ports import write_row, write_settings
 from trainer_runtime.engine.tower import run_tower
@@ -23,6 +24,7 @@ class Outcome(NamedTuple):
     grad_norm: float
     applied: bool
     sums: dict[str, float]  # each metric of the Program's whose name ends in "_sum"
+    mtp: Outcome | None = None  # of the multi-token prediction head, which is updated apart
 
 
 class RankEngine:
@@ -64,11 +66,17 @@ class RankEngine:
         """Waits for the update."""
         ports = self.program.ports
         sums = {name: self.rank.fetch(port) for name, port in ports.metrics.items() if name.endswith("_sum")}
-        read = dict(zip(OUTCOME, self.rank.read(ports.outcome).tolist(), strict=True))
-        self.applied += (applied := bool(read["applied"]))
-        return Outcome(
-            read["loss"], read["grad_norm"], applied, {name: it.item() for name, it in sums.items()}
-        )
+        outcome = self._read_outcome(ports.outcome)._replace(sums={n: it.item() for n, it in sums.items()})
+        if port := ports.metrics.get(MTP_OUTCOME):
+            outcome = outcome._replace(mtp=(head := self._read_outcome(port)))
+            if trains_only_mtp(self.program):
+                outcome = outcome._replace(grad_norm=head.grad_norm, applied=head.applied)
+        self.applied += outcome.applied
+        return outcome
+
+    def _read_outcome(self, port: Tensor) -> Outcome:
+        read = dict(zip(OUTCOME, self.rank.read(port).tolist(), strict=True))
+        return Outcome(read["loss"], read["grad_norm"], bool(read["applied"]), {})
 
     def wait(self) -> None:
         self.rank.read(self.program.ports.rank)
