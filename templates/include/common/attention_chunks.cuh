@@ -69,15 +69,21 @@ TC_DEVICE void to_weights(Accumulator<16, Queries>& scores, float scale) {
 
 // The softmax's gradient rule, for offset `dweights`. The scores' scale is left for the final sums to apply.
 template <int Queries>
-TC_DEVICE Operand<16, Queries> score_gradients(const Accumulator<16, Queries>& weights,
-                                               const Accumulator<16, Queries>& dweights) {
+TC_DEVICE Accumulator<16, Queries> exact_score_gradients(const Accumulator<16, Queries>& weights,
+                                                         const Accumulator<16, Queries>& dweights) {
   Accumulator<16, Queries> dscores;
 #pragma unroll
   for (int block = 0; block < Queries / 8; ++block) {
 #pragma unroll
     for (int i = 0; i < 4; ++i) dscores.at[0][block][i] = weights.at[0][block][i] * dweights.at[0][block][i];
   }
-  return to_operand(dscores);
+  return dscores;
+}
+
+template <int Queries>
+TC_DEVICE Operand<16, Queries> score_gradients(const Accumulator<16, Queries>& weights,
+                                               const Accumulator<16, Queries>& dweights) {
+  return to_operand(exact_score_gradients(weights, dweights));
 }
 
 // What `plan_chunks` leaves for the other kernels, in two rows of integers.
@@ -143,17 +149,17 @@ struct QueryWork {
 };
 
 // Blocks go in runs of `Config::span` that meet the same tiles, so that a cluster can share its loads.
-template <class Config>
+template <class Config, class Block = ScoreBlock>
 struct Chunk {
   static constexpr int span = Config::span, query_heads = Config::key_heads * Config::group;
   Matrix<const int32_t> documents;
   Plan plan;
-  ScoreBlock* slots;  // [slot][query head]
+  Block* slots;  // [slot][query head]
   int tokens, first_tile, stop_tile;
   int first_block, blocks;
 
-  TC_DEVICE Chunk(Matrix<const int32_t> documents, Plan plan, bf16* dscores, int tokens, int index)
-      : documents(documents), plan(plan), slots(reinterpret_cast<ScoreBlock*>(dscores)), tokens(tokens) {
+  TC_DEVICE Chunk(Matrix<const int32_t> documents, Plan plan, void* dscores, int tokens, int index)
+      : documents(documents), plan(plan), slots(static_cast<Block*>(dscores)), tokens(tokens) {
     first_tile = plan.bound(index + 1), stop_tile = plan.bound(index);
     first_block = documents.row(0)[first_tile * kTile] / (span * kTile) * span;
     blocks = ceil_div(stop_tile, span) * span - first_block;
@@ -192,7 +198,7 @@ struct Chunk {
     }
   }
 
-  TC_DEVICE ScoreBlock& dscores(int head, int tile, int block) const {
+  TC_DEVICE Block& dscores(int head, int tile, int block) const {
     return slots[int64_t{plan.origin(tile) + block} * query_heads + head];
   }
 };

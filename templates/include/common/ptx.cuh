@@ -39,6 +39,13 @@ TC_DEVICE uint32_t pack_e4m3(float first, float second) {
   return pair;
 }
 
+// The same as E5M2, which reaches 57,344.
+TC_DEVICE uint32_t pack_e5m2(float first, float second) {
+  uint16_t pair;
+  asm("cvt.rn.satfinite.e5m2x2.f32 %0, %1, %2;" : "=h"(pair) : "f"(second), "f"(first));
+  return pair;
+}
+
 // For each half of two pairs of bf16, the larger magnitude, with any sign; or NaN. For sm_86 and later.
 TC_DEVICE uint32_t larger_magnitudes(uint32_t a, uint32_t b) {
   asm("max.NaN.xorsign.abs.bf16x2 %0, %0, %1;" : "+r"(a) : "r"(b));

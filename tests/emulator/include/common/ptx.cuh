@@ -15,15 +15,17 @@ inline float exp2(float x) { return flush_subnormal(exp2f(x)); }
 inline float log2(float x) { return log2f(flush_subnormal(x)); }
 inline float reciprocal(float x) { return flush_subnormal(1.0f / flush_subnormal(x)); }
 
-inline uint32_t to_e4m3(float x) {
+inline uint32_t to_fp8(float x, int fraction_bits, int least_exponent, float largest) {
   const uint32_t sign = __float_as_uint(x) >> 31 << 7;
   if (x != x) return 0x7f;
-  const float magnitude = fminf(fabsf(x), 448.0f);
-  const int exponent = max(int(__float_as_uint(magnitude) >> 23) - 127, -6);
-  return sign | ((exponent + 6) * 8 + int(rintf(magnitude * exp2f(3 - exponent))));
+  const float magnitude = fminf(fabsf(x), largest);
+  const int exponent = max(int(__float_as_uint(magnitude) >> 23) - 127, least_exponent);
+  const int significand = rintf(magnitude * exp2f(fraction_bits - exponent));
+  return sign | (((exponent - least_exponent) << fraction_bits) + significand);
 }
 
-inline uint32_t pack_e4m3(float first, float second) { return to_e4m3(first) | to_e4m3(second) << 8; }
+inline uint32_t pack_e4m3(float a, float b) { return to_fp8(a, 3, -6, 448) | to_fp8(b, 3, -6, 448) << 8; }
+inline uint32_t pack_e5m2(float a, float b) { return to_fp8(a, 2, -14, 57344) | to_fp8(b, 2, -14, 57344) << 8; }
 
 inline uint32_t larger_magnitudes(uint32_t a, uint32_t b) {
   const auto half = [](uint32_t x, uint32_t y) {
