@@ -114,6 +114,7 @@ class Heads:
     dv: Tensor
     dk_carry: Tensor
     dv_carry: Tensor
+    scratch: Tensors  # a tier's own buffers, which each pass uses afresh
 
     def select(self, *names: str) -> dict[str, Tensor]:
         return {name: getattr(self, name) for name in names}
@@ -124,6 +125,8 @@ Arguments = dict[str, Tensor | int]
 
 class ChunkedAttentionGrad(Implementation[AttentionGrad]):
     """The backward pass by chunks. A tier supplies two kernels, whose last arguments are in `chunk`."""
+
+    chunking_kind = Chunking
 
     def __init__(
         self, operator: AttentionGrad, inputs: Sequence[Type], target: Target, longest_document: int = 0
@@ -142,6 +145,9 @@ class ChunkedAttentionGrad(Implementation[AttentionGrad]):
         """Whether the first kernel has the registers for dk, which leaves only dq to the second."""
         return False
 
+    def before_chunks(self, heads: Heads) -> Sequence[Call]:
+        return ()
+
     def scores(self, grid: int, heads: Heads, chunk: Arguments) -> KernelCall:
         raise NotImplementedError
 
@@ -154,7 +160,8 @@ class ChunkedAttentionGrad(Implementation[AttentionGrad]):
 
     @cached_property
     def chunking(self) -> Chunking:
-        return Chunking.within(self.operator.workspace_bytes, self.sizes, self.span, self.longest_document)
+        budget = self.operator.workspace_bytes
+        return self.chunking_kind.within(budget, self.sizes, self.span, self.longest_document)
 
     @property
     def config(self) -> dict[str, int | float]:
@@ -180,9 +187,10 @@ class ChunkedAttentionGrad(Implementation[AttentionGrad]):
         dscores, plan = workspace[:2]
         common: Arguments = {"documents": inputs[3], "plan": plan, "dscores": dscores, "tokens": sizes.tokens}
 
-        calls = self._preparations(inputs, workspace)
+        calls: list[Call] = [*self._preparations(inputs, workspace)]
         for first in range(0, sizes.key_heads, chunking.key_heads):
             heads = self._heads(first, first + chunking.key_heads, inputs, outputs, workspace)
+            calls += self.before_chunks(heads)
             for index in range(chunking.chunks):
                 chunk = common | {"chunk": index}
                 calls += [self.scores(key_items, heads, chunk), self.products(product_grid, heads, chunk)]
@@ -209,6 +217,6 @@ class ChunkedAttentionGrad(Implementation[AttentionGrad]):
             for tensor in (inputs[0], inputs[6], outputs[0])
         )
         k, v, dk, dv = (x.columns(first * head_dim, stop * head_dim) for x in (*inputs[1:3], *outputs[1:]))
-        offsets, dk_carry, dv_carry = workspace[2:]
+        offsets, dk_carry, dv_carry, *scratch = workspace[2:]
         offsets = offsets.rows(first * group, stop * group)
-        return Heads(q, k, v, dout, offsets, dq, dk, dv, dk_carry, dv_carry)
+        return Heads(q, k, v, dout, offsets, dq, dk, dv, dk_carry, dv_carry, scratch)

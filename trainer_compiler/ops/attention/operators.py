@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Iterator, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass
 
 import numpy as np
@@ -11,6 +11,8 @@ from trainer_compiler.ir import Builder, Gradients, Node, Operator, Type, requir
 
 # Queries that the references score at once: little of a block is masked, and its scores stay small.
 REFERENCE_BLOCK = 128
+# What dq and dk are sums of: q, k, and a function that gives some queries' score gradients as stored.
+Factors = tuple[np.ndarray, np.ndarray, Callable[[np.ndarray, slice], np.ndarray]]
 
 
 @dataclass(frozen=True)
@@ -121,6 +123,7 @@ class AttentionGrad(Operator, name="attention_grad"):
         logsumexp = inputs[5].reshape(*q.shape[:3], 1)
         # Each query's mean of dweights, weighted by its softmax.
         mean = (out * dout).sum(-1, keepdims=True)
+        q_factor, k_factor, as_stored = self.factors(q, k, v, dout)
 
         alone = _alone(documents)
         dv[:, :, alone] = dout[:, :, alone].sum(1, keepdims=True)
@@ -130,11 +133,15 @@ class AttentionGrad(Operator, name="attention_grad"):
             weights = np.exp(np.subtract(scores, logsumexp[:, :, queries], out=scores), out=scores)
             dscores = dout[:, :, queries] @ v[:, :, keys].swapaxes(2, 3)
             dscores -= mean[:, :, queries]
-            dscores *= weights
-            dq[:, :, queries] = dscores @ k[:, :, keys] * sizes.scale
-            dk[:, :, keys] += _stacked(dscores).swapaxes(2, 3) @ _stacked(q[:, :, queries] * sizes.scale)
+            dscores = as_stored(np.multiply(dscores, weights, out=dscores), queries)
+            dq[:, :, queries] = dscores @ k_factor[:, :, keys] * sizes.scale
+            scaled_q = q_factor[:, :, queries] * sizes.scale
+            dk[:, :, keys] += _stacked(dscores).swapaxes(2, 3) @ _stacked(scaled_q)
             dv[:, :, keys] += _stacked(weights).swapaxes(2, 3) @ _stacked(dout[:, :, queries])
         return results
+
+    def factors(self, q: np.ndarray, k: np.ndarray, v: np.ndarray, dout: np.ndarray) -> Factors:
+        return q, k, lambda dscores, _: dscores
 
     def flops(self, inputs: Sequence[Type]) -> int:
         return 4 * Sizes.of(inputs, self.head_dim).most_matmul_flops(self.longest_document)
