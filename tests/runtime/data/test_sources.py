@@ -1,6 +1,7 @@
 """Data sets on the hub and on disk, their subsets and splits, and mixing them with weights."""
 
 import io
+import logging
 import re
 import shutil
 import subprocess
@@ -313,8 +314,22 @@ def test_a_folder_of_splits_means_train_and_for_evaluation_its_held_out_split(tm
     assert read(f"{folder},split=all") == ["yes\n", "held\n"]
 
 
-@pytest.mark.parametrize("names", [("Train.jsonl", "Test.jsonl"), ("TRAIN/a.JSONL", "DEV/a.JSONL")])
-def test_a_pair_of_splits_may_be_in_any_letter_case(tmp_path, names):
+PAIRS = [
+    ("Train.jsonl", "Test.jsonl"),
+    ("TRAIN/a.JSONL", "DEV/a.JSONL"),
+    ("trainset.jsonl", "testset.jsonl"),
+    ("train.jsonl", "mytest.jsonl"),
+    ("TrainingData.jsonl", "evalset.json"),
+    ("train1.jsonl", "validation1.jsonl"),
+    ("train.jsonl", "HeldOut.jsonl"),
+    ("trainsets/a.jsonl", "holdout/a.jsonl"),
+    ("gsmtrain2.jsonl", "gsmval2.jsonl"),
+    ("qaTrain.jsonl", "chatsDev.jsonl"),
+]
+
+
+@pytest.mark.parametrize("names", PAIRS, ids=lambda names: names[1])
+def test_a_pair_of_splits_may_be_spelt_in_many_ways(tmp_path, names):
     write(tmp_path, {names[0]: records("yes"), names[1]: records("held")})
     assert read(tmp_path) == read(f"{tmp_path},split=train") == ["yes"]
     assert words(read_as(tmp_path, held_out=True)) == ["held"]
@@ -322,11 +337,45 @@ def test_a_pair_of_splits_may_be_in_any_letter_case(tmp_path, names):
     assert read(f"{tmp_path},data_dir=South") == ["south"]
 
 
-def test_no_remedy_trains_on_the_test_split(tmp_path):
-    write(tmp_path, {"data.jsonl": records("yes"), "test.jsonl": records("held")})
-    with pytest.raises(UserError, match="to train on with files=GLOB"):
+def test_the_hub_too_keeps_a_test_set_out_of_training(hub):
+    hub.push(
+        {"trainset.jsonl": records("yes"), "Trainset.jsonl": records("too"), "testset.jsonl": records("no")}
+    )
+    assert read(DATA_SET) == ["too", "yes"]
+
+
+@pytest.mark.parametrize(
+    ("trained", "held_out"),
+    [
+        (["data.jsonl"], "test.jsonl"),
+        (["Data.jsonl"], "Test.jsonl"),
+        (["chats.jsonl"], "heldout.jsonl"),
+        (["a.jsonl", "b.jsonl"], "evalset.jsonl"),
+        (["a.txt", "b.txt"], "MyTestSet.txt"),
+        (["training_data/train.jsonl"], "training_data/test.jsonl"),
+    ],
+    ids=str,
+)
+def test_held_out_data_among_other_files_is_refused_with_a_remedy_that_leaves_it_out(
+    tmp_path, trained, held_out
+):
+    write(tmp_path, {name: records(name) for name in [*trained, held_out]})
+    with pytest.raises(UserError, match="files=GLOB"):
         read(tmp_path)
-    assert read(f"{tmp_path},files=data.jsonl") == ["yes"]
+    assert len(read(",files=".join([str(tmp_path), *trained]))) == len(trained)
+
+
+@pytest.mark.parametrize(
+    "names", [("latest.jsonl", "contest.jsonl", "retrieval.jsonl", "devices.jsonl"), ("HumanEval.jsonl",)]
+)
+def test_other_words_and_a_lone_file_name_no_split(tmp_path, names):
+    assert len(read(write(tmp_path, {name: records(name) for name in names}))) == len(names)
+
+
+def test_a_readme_with_no_metadata_is_no_cause_for_a_warning(tmp_path, caplog, monkeypatch):
+    monkeypatch.setattr(logging.getLogger("huggingface_hub"), "propagate", True)
+    write(tmp_path, {"README.md": b"# Ferries\n", "train.jsonl": records("yes"), "test.jsonl": records("no")})
+    assert read(tmp_path) == ["yes"] and not caplog.records
 
 
 def test_what_windows_leaves_in_a_folder_is_not_trained(tmp_path):

@@ -3,10 +3,12 @@
 import os
 import re
 from collections.abc import Iterator, Sequence
+from dataclasses import replace
 from pathlib import Path
 
 from trainer_runtime.data.formats.files import DATA_SUFFIXES, RECORD_KINDS, format_suffix
 from trainer_runtime.data.formats.sources import DataSource
+from trainer_runtime.data.formats.split_names import is_plainly_held_out, names_a_split, respelled
 from trainer_runtime.data.formats.splits import CARDS, Splits, declares_files, find_splits, saved_splits
 from trainer_runtime.data.formats.streams import open_bytes, unreadable
 
@@ -19,12 +21,6 @@ _NEVER_DATA = re.compile(
     r"(?i).*(~|\.(bak|backup|old|orig|save|swp|tmp|part|partial|crdownload|incomplete|lock|ipynb)\d*)"
     r"|(.*/)?(cache-\w+\.arrow|~\$[^/]*|desktop\.ini|[^/]*:Zone\.Identifier)"
 )
-# A folder with no such name has no splits, so `datasets` need not be imported for it.
-_TRAIN, _HELD_OUT = (
-    rf"(^|[-._ 0-9/])({words})($|[-._ 0-9/])"
-    for words in ("train(ing)?", "val(id(ation)?)?|dev|test(ing)?|eval(uation)?")
-)
-_SPLIT_NAME = re.compile(rf"{_TRAIN}|{_HELD_OUT}|^data/[^/]*-\d{{5}}-of-\d{{5}}")
 
 
 def natural_order(name: str) -> tuple[list[str | int], str]:
@@ -73,34 +69,22 @@ def folder_splits(source: DataSource, folder: Path, data: Sequence[str]) -> Spli
         for name in data
         if not DESCRIPTION.fullmatch(name)
     }
-    if not (source.subset or source.files or declares_files(cards)):
-        shown = _in_any_case(shown, source.data_dir)
     is_declared = bool(source.slices) or source.narrows or declares_files(cards)
-    if not shown or not (is_declared or any(map(_SPLIT_NAME.search, shown))):
-        return None
+    if not shown or not (is_declared or any(map(names_a_split, respelled(list(shown), None)))):
+        return None  # without importing `datasets`
     splits = find_splits(source, list(shown), cards)
     placed = set(splits.files_of(splits.files))
     suffixes = set(map(format_suffix, placed))
     strays = [name for name in shown if name not in placed and format_suffix(name) in suffixes]
     if len(strays) > len(placed) and not is_declared:
-        if not _has_records(data):
+        if not (_has_records(data) or any(map(is_plainly_held_out, data))):
             return None  # a title such as "Bullet train.txt" names no split
         raise source.mistake(
             f"{shown[min(placed)]} is named as a split, but most files, such as {shown[strays[0]]}, are not. "
-            f"Add ,split={next(iter(splits.files))} to read that split, or name '{folder}/**' for every file."
+            f"Choose the files with ,files=GLOB, add ,split={next(iter(splits.files))} to read that split, "
+            f"or name '{folder}/**' for every file."
         )
-    return Splits(source, {split: [shown[it] for it in names] for split, names in splits.files.items()})
-
-
-def _in_any_case(shown: dict[str, str], data_dir: str | None) -> dict[str, str]:
-    """Lowers the names if there is a pair such as Train.csv and Test.csv, which `datasets` would join."""
-    root = f"{Path(data_dir).as_posix()}/".removeprefix("./") if data_dir else ""
-    within = {name.removeprefix(root): it for name, it in shown.items() if name.startswith(root)}
-    lowered = {name.lower(): it for name, it in within.items()}
-    is_pair = all(any(re.search(words, name) for name in lowered) for words in (_TRAIN, _HELD_OUT))
-    if is_pair and len(lowered) == len(within):
-        return {root + name: it for name, it in lowered.items()}
-    return shown
+    return replace(splits, files={split: [shown[it] for it in its] for split, its in splits.files.items()})
 
 
 def _has_records(names: Sequence[str]) -> bool:

@@ -7,9 +7,11 @@ from dataclasses import dataclass, field
 from pathlib import Path
 
 from trainer_runtime.data.formats.sources import DataSource
+from trainer_runtime.data.formats.split_names import is_plainly_held_out, respelled
 from trainer_runtime.system.text_encoding import decode_text
 
-CARDS = ("README.md", ".huggingface.yaml")
+_README = "README.md"
+CARDS = (_README, ".huggingface.yaml")
 _HELD_OUT = ("test", "validation")
 
 
@@ -18,6 +20,7 @@ class Splits:
     source: DataSource
     files: dict[str, list[str]]  # by split, relative to the data set's root
     counts: dict[str, int] = field(default_factory=dict)  # of records, where the card gives them
+    goes_by_names: bool = False  # since no card or choice says which files belong to a split
 
     def files_of(self, splits: Iterable[str]) -> list[str]:
         return list(dict.fromkeys(name for split in splits for name in self.files[split]))
@@ -30,6 +33,8 @@ class Splits:
             return list(self.files)
         wanted = [split] if split else _HELD_OUT if held_out else ["train"]
         if found := [it for it in wanted if it in self.files]:
+            if found[0] == "train" and self.goes_by_names:
+                self._refuse_held_out_files(self.files["train"])
             return found[:1]
         remedy = f"choose one, as in split={list(self.files)[-1 if held_out else 0]}"
         if wanted == ["train"] and self.files.keys() <= set(_HELD_OUT):
@@ -37,6 +42,15 @@ class Splits:
         raise self.source.mistake(
             f"there is no split {' or '.join(map(repr, wanted))}. It has {', '.join(self.files)}: {remedy}."
         )
+
+    def _refuse_held_out_files(self, names: Sequence[str]) -> None:
+        """Refuses a split such as training_data/, whose folder's name has outweighed those of its files."""
+        held_out = list(filter(is_plainly_held_out, names))
+        if 0 < len(held_out) < len(names):
+            raise self.source.mistake(
+                f"{held_out[0]} is named as held-out data, and lies among the training data. "
+                "Choose the files with data_dir=FOLDER or files=GLOB."
+            )
 
 
 def declares_files(cards: Mapping[str, bytes]) -> bool:
@@ -50,22 +64,27 @@ def find_splits(source: DataSource, names: Sequence[str], cards: Mapping[str, by
     downloaded or opened, and a folder, the hub and the hub's cache give one result.
     """
     import datasets  # slow to import
+    from huggingface_hub.repocard import REGEX_YAML_BLOCK
 
     if source.narrows and not source.subset:
         cards = {}  # the source chooses its files itself
+    goes_by_names = not (source.subset or source.files or declares_files(cards))
+    shown = respelled(names, source.data_dir) if goes_by_names else names
     with tempfile.TemporaryDirectory() as scratch:
         root = Path(scratch).resolve() / "outline"
         root.mkdir()
-        for name in names:
+        for name in shown:
             (root / name).parent.mkdir(parents=True, exist_ok=True)
             (root / name).touch()
         for pattern in source.files:  # `datasets` passes over a glob that matches nothing
             if not glob.glob(pattern, root_dir=root / (source.data_dir or ""), recursive=True):
                 raise source.mistake(f"none of its files matches {pattern!r}. Correct that, or remove it.")
-        places = {str(root / name): place for place, name in enumerate(names)}
+        places = {str(root / name): place for place, name in enumerate(shown)}
         try:
             for name, card in cards.items():
-                (root / name).write_text(decode_text(card), encoding="utf-8")
+                text = decode_text(card)
+                if name != _README or REGEX_YAML_BLOCK.search(text):  # the library would warn of mere prose
+                    (root / name).write_text(text, encoding="utf-8")
             builder = datasets.load_dataset_builder(
                 str(root), source.subset, source.data_dir, list(source.files) or None, cache_dir=scratch
             )
@@ -83,7 +102,8 @@ def find_splits(source: DataSource, names: Sequence[str], cards: Mapping[str, by
     files = {
         split: [names[it] for it in _in_order(paths, places, by_pattern)] for split, paths in found.items()
     }
-    return Splits(source, files, {name: it.num_examples for name, it in (builder.info.splits or {}).items()})
+    counts = {name: it.num_examples for name, it in (builder.info.splits or {}).items()}
+    return Splits(source, files, counts, goes_by_names)
 
 
 def _in_order(paths: Sequence[str], places: Mapping[str, int], by_pattern: bool) -> list[int]:
