@@ -122,6 +122,7 @@ def test_parquet_columns_of_other_types(read):
         "{braces} in prose\n",
         '# Usage\n\nSend this:\n\n```json\n{"text": "x"}\n```\n',
         "PAR1 is a receptor.\n",
+        "<!DOCTYPE html>\n<p>Markup under a name that promises no data.\n",
         "one stray\0 zero in a line\n",
         "Question, answer, and question again.\n",
     ],
@@ -179,6 +180,10 @@ def test_an_array_of_strings_is_texts_but_among_records_it_is_a_mistake(read):
         read(GOOD + '["fine", "fine"]')
 
 
+def test_a_lone_record_may_have_such_a_field(read):
+    assert len(read([{"text": "a b", "examples": [{"id": 1}]}]).index) == 1
+
+
 def test_nesting_up_to_the_limit_is_read(read):
     inner = "[" * (MAX_NESTING - 1) + "]" * (MAX_NESTING - 1)
     assert len(read('{"text": "a b", "c": [], "b": ' + inner + "}").index) == 1
@@ -216,7 +221,15 @@ def test_a_record_of_an_array_is_named_by_line_and_number(read):
         ("a", parquet(RECORDS), r"binary.*\.parquet"),
         ("a.txt", b"line one\nline two\ncaf\xe9\n", "txt:3: .*not valid UTF-8"),
         ("a.xlsx", b"PK\x03\x04\x14\0\0\0", "spreadsheet as text or CSV"),
-        ("a.pdf", "%PDF-1.4\n", "binary"),
+        ("a.txt", "%PDF-1.4\n", "PDF"),
+        ("a.txt", r"{\rtf1\ansi Hello.}", "RTF.*plain text"),
+        ("a.csv", r"{\rtf1\ansi text}".encode("utf-8-sig"), "RTF.*plain text"),
+        ("a.xml", '<?xml version="1.0"?>\n<?mso-application progid="Excel.Sheet"?>', "Office XML"),
+        ("a.XLS", "<table><tr><td>text</td></tr></table>", "spreadsheet as text or CSV"),
+        ("a.xls", "prompt\tcompletion\na\tb\n", r"end its name in .*\.tsv"),
+        ("a.doc", "MIME-Version: 1.0\n", "formatted document"),
+        ("a.txt", "\n\n<!DOCTYPE html>\n<title>input.txt</title>", "web page.*raw file"),
+        ("a.jsonl", '<!-- saved -->\n<html lang="en">', "web page"),
         ("a.parquet", "version https://git-lfs.github.com/spec/v1\noid sha256:0\n", "git lfs pull"),
         ("a.txt", "", "Nothing is left.*empty file"),
         ("a.json", "[]\n", "Nothing is left.*empty file"),

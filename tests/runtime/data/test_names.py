@@ -1,5 +1,6 @@
 """Columns, record formats and chat templates that are chosen by name."""
 
+import json
 import re
 import shlex
 from pathlib import Path
@@ -18,6 +19,8 @@ from tests.support.corpora import (
     tool_chat,
     write_tokenizer,
 )
+from tests.support.trainers import LLAMA
+from trainer_compiler import api
 from trainer_runtime.data.chat.named_templates import NAMED_TEMPLATES
 from trainer_runtime.data.chat.sandbox import Template
 from trainer_runtime.data.vocabulary import refuse_garbled_tokens, with_tokens
@@ -158,8 +161,9 @@ def test_a_named_template_writes_what_the_models_own_does(name, published):
 
 @pytest.mark.parametrize("token", ["é", "Zürich", "<résumé>"])
 def test_a_token_that_would_be_decoded_wrongly_is_refused(model, token):
+    (model / "config.json").write_text(json.dumps(LLAMA))
     with pytest.raises(UserError, match="would be decoded as"):
-        refuse_garbled_tokens(model, ["<plain>", token])
+        api.load_model(str(model), add_tokens=["<plain>", token])
 
 
 def test_the_tokens_that_are_allowed_are_decoded_as_they_were_typed(model):

@@ -4,11 +4,13 @@ import csv
 import gzip
 import io
 import json
+from collections import Counter
 
 import pytest
 
 from tests.support.corpora import PROSE, documents, tool_chat
 from trainer_runtime.data.problems import MAX_RECORD_CHARACTERS
+from trainer_runtime.data.records import fields
 from trainer_runtime.errors import UserError
 
 AWKWARD = [PROSE, 'She said "no", twice;\tthen left.', "007", "1.50", "NA", "null", "true", " padded "]
@@ -46,6 +48,11 @@ SAVINGS = {
     "no last line end.csv": CLEAN[:-1],
     "spaced header.csv": CLEAN.replace("instruction,response", " Instruction ,RESPONSE "),
     "excel's hint.csv": "sep=;\n" + table(RECORDS, delimiter=";"),
+    "quoted hint.csv": '"sep=;"\r\n' + table(RECORDS, delimiter=";"),
+    "hint saved again.csv": '"SEP=,",\n' + CLEAN,
+    "hint of a rare delimiter.csv": "sep=^\n" + table(RECORDS, delimiter="^"),
+    "powershell.csv": ("#TYPE System.Management.Automation.PSCustomObject\n" + CLEAN).encode("utf-16"),
+    "powershell.tsv": "#TYPE Selected.System.Data.DataRow\t\n" + table(RECORDS, delimiter="\t"),
     "spaces after commas.csv": table(RECORDS, quoting=csv.QUOTE_ALL).replace('","', '", "'),
     "joined files.csv": table(RECORDS[:2]).encode("utf-8-sig") + table(RECORDS[2:]).encode("utf-8-sig"),
     "index column.csv": table([{"": number} | record for number, record in enumerate(RECORDS)]),
@@ -83,12 +90,26 @@ def test_commas_in_a_tsv_are_named_as_the_cause(read):
         ("a.tsv", 'text\n"two\nlines"\n', ["two\nlines"]),
         ("a.tsv", '"id"\t"text"\n1\t"Hello"\n', ["Hello"]),
         ("a.csv", "text,id\nAA,1\n|;,;\nCC,3\n", ["AA", "|;", "CC"]),
-        ("a.csv", "text" + "".join(f",c{it}" for it in range(20_000)) + "\nwide" + ",1" * 20_000, ["wide"]),
+        ("a.csv", "sep=;\ntext\nYes, sir\n", ["Yes, sir"]),
     ],
     ids=lambda value: ascii(value[:24]),
 )
 def test_a_table_is_read_as_its_writer_meant_it(read, name, contents, cells):
     assert [bytes(tokens).decode() for tokens, _ in documents(read(contents, None, name))] == cells
+
+
+def test_a_cell_of_a_wide_table_costs_no_more_look_ups_than_one_of_a_narrow_table(read, monkeypatch):
+    class Name(str):
+        def __hash__(self):
+            look_ups[columns] += 1
+            return super().__hash__()
+
+    look_ups, keyword = Counter(), fields.keyword
+    monkeypatch.setattr(fields, "keyword", lambda name: Name(keyword(name)))
+    for columns in 20, 500:
+        header, rows = "".join(f",c{number}" for number in range(columns)), 2000 // columns
+        assert len(read(f"text{header}\n" + f"hello{',1' * columns}\n" * rows, None, "a.csv").index) == rows
+    assert 2000 < look_ups[500] < 2 * look_ups[20]
 
 
 @pytest.mark.parametrize(

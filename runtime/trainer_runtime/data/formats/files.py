@@ -25,6 +25,12 @@ RECORD_KINDS: dict[str, Kind] = {
 }
 DATA_SUFFIXES = (*RECORD_KINDS, ".txt")
 _HEAD_BYTES = 2**16
+# Many of these may hold HTML, XML or RTF, which looks like text and is mostly markup.
+_DOCUMENT_SUFFIX = re.compile(
+    r"\.(pdf|rtf|(doc|xls|ppt)[xmb]?|f?od[tsp]|slk|dif|mht(ml)?|pages|numbers|epub)"
+)
+_DOCUMENT = re.compile(r"(?s)\s*(\{\\rtf\d|%PDF-\d|<\?xml.{,200}<\?mso-application)")
+_WEB_PAGE = re.compile(r"(?is)\s*(<\?xml[^>]*>\s*|<!--.*?-->\s*){,4}<(!doctype html|html[\s>])")
 
 
 @dataclass(frozen=True, eq=False)
@@ -91,12 +97,8 @@ def identify(
             f"{name} cannot be read as {encoding} ({error}). "
             "Give another --data-encoding, such as utf-16-le or cp1252."
         ) from error
-    if len(re.findall("[\0-\x08]", text)) > 1 + len(text) // 100 or suffix == ".pdf":
-        raise (UserError if suffix in DATA_SUFFIXES else ForeignFile)(
-            f"{name} is binary, not text. Unpack an archive; save a document or a spreadsheet as text or "
-            "CSV; end the name of Parquet or compressed data in its suffix, as in .parquet or .jsonl.gz; "
-            "for UTF-16, add --data-encoding utf-16-le."
-        )
+    if cause := _why_not_text(text.lstrip("\ufeff"), suffix):
+        raise (UserError if suffix in DATA_SUFFIXES else ForeignFile)(f"{name} {cause}")
     starts_as_json = suffix not in RECORD_KINDS and bool(re.match(r'[\s\[]*\{\s*"', text))
     if starts_as_json and (suffix != ".txt" or ".json" in path.name.lower()):
         raise UserError(
@@ -104,3 +106,26 @@ def identify(
             ".jsonl to read its records, or in .txt alone to train on it as plain text."
         )
     return DataFile(path, kind, encoding, selection, hub_name, starts_as_json)
+
+
+def _why_not_text(head: str, suffix: str) -> str | None:
+    """What a file that starts with `head` is instead of text, with the remedy."""
+    if _DOCUMENT.match(head):
+        return "is RTF, PDF or Office XML. Open it, and save it as plain text or CSV."
+    if _DOCUMENT_SUFFIX.fullmatch(suffix):
+        return (
+            "is named as a formatted document. Save a document or a spreadsheet as text or CSV. If it is "
+            "plain text already, end its name in .txt, .csv or .tsv."
+        )
+    if len(re.findall("[\0-\x08]", head)) > 1 + len(head) // 100:
+        return (
+            "is binary, not text. Unpack an archive; save a document or a spreadsheet as text or CSV; end "
+            "the name of Parquet or compressed data in its suffix, as in .parquet or .jsonl.gz; for UTF-16, "
+            "add --data-encoding utf-16-le."
+        )
+    if suffix in DATA_SUFFIXES and _WEB_PAGE.match(head):
+        return (
+            "is a web page. Download the raw file, or save the page as text or CSV. To train on its markup, "
+            "end its name in .html."
+        )
+    return None

@@ -14,6 +14,9 @@ from trainer_runtime.system.terminal_text import quoted
 # Between records. Files that were joined together have a byte-order mark at each seam.
 _SEPARATORS = re.compile(r"[\s,\ufeff]*")
 _RECORD_ON_A_NEW_LINE = re.compile(r"\n(?=[{\[])")
+# The keys under which people keep the records of a file, and pandas its rows.
+_WRAPPER = r"(?i:(train|test|val|dev|eval)\w*|data(set)?|records|rows|examples|samples|items|\d+)"
+_WRAPPER_START = re.compile(rf'"{_WRAPPER}"\s*:\s*[\[{{]|\{{\s*"0"\s*:')
 _LONGEST_LITERAL = len(r"\ud83d\ude00")
 
 
@@ -24,6 +27,7 @@ class DataRecord:
     ordinal: int | None = None  # in an array, which may be all on one line
     can_skip: bool = True  # False where the rest of the file cannot be read either
     guesses: tuple[str, ...] = ()  # how the values print whose spelling Arrow did not store
+    holds_all_data: bool = False  # so that if it is no record, that is the cause to name
 
 
 def _unique_keys(pairs: list[tuple[str, Any]]) -> dict[str, Any]:
@@ -85,6 +89,28 @@ def is_message(value: Any) -> bool:
     return keys >= {"role", "content"} or keys >= {"from", "value"}
 
 
+def _wraps_records(value: Any) -> bool:
+    """Whether an object looks like a whole data set: splits or a list under a key, or columns."""
+    if not isinstance(value, dict):
+        return False
+    parts = {key: it for key, it in value.items() if it and isinstance(it, dict | list)}
+    firsts = [next(iter(it)) for it in parts.values()]
+    if any(map(is_message, firsts)):
+        return False
+    are_columns = len(parts) == len(value) > 0 and all(
+        "0" in it if isinstance(it, dict) else len(it) > 1 and isinstance(it[0], str) for it in parts.values()
+    )
+    return are_columns or any(re.fullmatch(_WRAPPER, key) for key in parts)
+
+
+def wrapped_records() -> BadRecord:
+    return BadRecord(
+        "the file is one JSON object around all its data",
+        'Save the records as an array or one on each line, in pandas with to_json(orient="records"). Give '
+        "each split a file of its own, such as train.json and test.json in one folder.",
+    )
+
+
 class JsonReader:
     def __init__(self, file: IO[str], encoding: str) -> None:
         self._file, self._encoding = file, encoding
@@ -92,6 +118,7 @@ class JsonReader:
 
     def __iter__(self) -> Iterator[DataRecord]:
         in_arrays = True  # once a record stands alone, a bracket starts a record too
+        is_first = True
         while character := self._next_character():
             in_arrays = in_arrays and character == "[" and not self._holds_one_chat()
             if in_arrays:
@@ -100,10 +127,18 @@ class JsonReader:
                 continue
             line = self._line
             try:
-                yield DataRecord(line, self._value())
+                value = self._value()
             except BadRecord as problem:
-                yield DataRecord(line, problem)
+                is_huge_wrapper = is_first and problem.cause == too_large().cause and self._starts_a_wrapper()
+                yield DataRecord(line, problem, holds_all_data=is_huge_wrapper)
                 self._skip_record()
+            else:
+                is_wrapper = is_first and _wraps_records(value) and not self._next_character()
+                yield DataRecord(line, value, holds_all_data=is_wrapper)
+            is_first = False
+
+    def _starts_a_wrapper(self) -> bool:
+        return bool(_WRAPPER_START.search(self._buffer, self._position, self._position + BLOCK))
 
     def _array(self) -> Generator[DataRecord, None, bool]:
         """Yields the records of a JSON array, and returns whether the array was whole."""

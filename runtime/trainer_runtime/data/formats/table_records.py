@@ -12,8 +12,10 @@ from trainer_runtime.data.formats.streams import UNDECODABLE, undecodable
 from trainer_runtime.data.problems import MAX_RECORD_CHARACTERS, BadRecord, too_large
 from trainer_runtime.system.terminal_text import counted, quoted
 
-# Blank lines, empty rows, and Excel's note of the delimiter.
-_BEFORE_HEADER = re.compile(r"[,;|\s]*|sep=.\n")
+# Excel's note of the delimiter. A program that saves the table again may quote it, and pad it to a row.
+_DELIMITER_NOTE = re.compile(r'(?i)"?sep=([^"\w\n])"?[,;|\s"]*')
+# That note, blank lines, empty rows, and the line in which PowerShell's Export-Csv names a type.
+_BEFORE_HEADER = re.compile(rf'{_DELIMITER_NOTE.pattern}|[,;|\s]*|"?#TYPE \w+\.\S.*\n')
 _QUOTING = (
     'Put quotes around a cell that holds a delimiter, a line end or a quote, and write " inside it as "".'
 )
@@ -23,8 +25,9 @@ csv.field_size_limit(max(csv.field_size_limit(), MAX_RECORD_CHARACTERS))
 
 def csv_dialect(lines: Iterator[str]) -> dict[str, Any]:
     """The header's delimiter: where the decimal mark is a comma, spreadsheets save .csv with semicolons."""
-    header = re.sub('"[^"]*"', "", next(dropwhile(_BEFORE_HEADER.fullmatch, lines), ""))
-    delimiter = max(",\t;|", key=header.count)
+    note = _DELIMITER_NOTE.fullmatch(first := next(lines, ""))
+    header = re.sub('"[^"]*"', "", next(dropwhile(_BEFORE_HEADER.fullmatch, chain([first], lines)), ""))
+    delimiter = max(f"{note[1] if note else ''},\t;|", key=header.count)
     is_spaced = 0 < header.count(delimiter) == header.count(f"{delimiter} ")
     return {"delimiter": delimiter, "skipinitialspace": is_spaced}
 
