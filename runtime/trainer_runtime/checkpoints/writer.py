@@ -145,6 +145,7 @@ class PendingCheckpoint:
             threading.Thread(target=self._work, args=[number], name="checkpoint writer", daemon=True)
             for number in range(count)
         ]
+        self._writers = threading.Barrier(count, action=self._shown.close)
         for thread in self._threads:
             thread.start()
         try:
@@ -171,7 +172,6 @@ class PendingCheckpoint:
         """
         for thread in self._threads:
             thread.join()
-        self._shown.close()
         reports = self._rank.exchange({"failure": self._failure, "files": self._files})
         try:
             on_first_rank(self._rank, lambda: self._publish(reports, publish))
@@ -216,6 +216,7 @@ class PendingCheckpoint:
             if failure:
                 self._failure = self._failure or failure
                 self._backlog.close()
+            self._writers.wait()  # the last to come ends the bar, whether or not a commit follows
 
     def _write_tensors(self, file: _UnwrittenFile) -> None:
         path = self._staging / file.name

@@ -22,6 +22,7 @@ from tests.support.trainers import (
 )
 from trainer_runtime.checkpoints import writer
 from trainer_runtime.checkpoints.writer import Backlog
+from trainer_runtime.errors import UserError
 from trainer_runtime.system import durable_files
 from trainer_runtime.system.free_memory import free_host_bytes
 from trainer_runtime.training import output_folder
@@ -335,6 +336,18 @@ def test_a_fault_during_a_save_ends_its_writer_without_a_traceback(job, monkeypa
     train(job).refused("Rank 1 died")
     writers[0].join(30)
     assert not crashes and not checkpoint_steps(job["output_dir"])
+
+
+def test_a_save_stops_showing_its_progress_once_it_is_written_even_if_the_run_then_fails(job, monkeypatch):
+    def fail(checkpoint):
+        for thread in checkpoint._threads:
+            thread.join()
+        raise UserError("The GPU has gone.")
+
+    before = set(threading.enumerate())
+    monkeypatch.setattr(writer.PendingCheckpoint, "written", fail)
+    train(job).refused("The GPU has gone")
+    assert not [it.name for it in set(threading.enumerate()) - before if "_show" in it.name]
 
 
 def test_a_backlog_never_holds_more_than_its_capacity():
