@@ -72,9 +72,7 @@ def train(settings: argparse.Namespace, sample: Sampler, learn: Learner) -> None
     records, adapter, state = read_prompts(settings.prompts), settings.out / "adapter", settings.out / "state"
     build = {name: getattr(settings, name) for name in ("seq_len", "lora_r", "share_prefixes")}
     trainer = api.build(api.make_job(api.load_model(settings.model), settings.gpus, **build))
-    # A kill during a save can leave the last state under the second name, where `resume` finds it too.
-    is_saved = state.exists() or state.with_name(".state.previous").exists()
-    with trainer.engine(settings.model, resume=state if is_saved else None) as engine:
+    with trainer.engine(settings.model, resume=state if api.Engine.can_resume(state) else None) as engine:
         for step in range(engine.step + 1, settings.steps + 1):
             order = np.random.default_rng(step).permutation(len(records))
             drawn = [records[at] for at in order[: settings.prompts_per_step]]

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import gc
 import json
 import math
 import numbers
@@ -9,19 +10,21 @@ import os
 import weakref
 from collections.abc import Callable, Iterable, Mapping, Sequence
 from dataclasses import dataclass, fields
-from functools import partial
+from functools import partial, wraps
 from itertools import chain
 from operator import methodcaller
 from pathlib import Path
-from typing import Any, Protocol, Self
+from typing import Any, Concatenate, ParamSpec, Protocol, Self, TypeVar
 
 import numpy as np
 
+from trainer_runtime.checkpoints.manifest import MANIFEST_FILE
 from trainer_runtime.data.vocabulary import EndToken
 from trainer_runtime.engine.documents import Document, Documents
 from trainer_runtime.engine.losses import Loss
 from trainer_runtime.engine.options import ADAPTER_LEARNING_RATE, OptimizerOptions
 from trainer_runtime.engine.packing import PackedDocuments
+from trainer_runtime.engine.publishing import whole_save
 from trainer_runtime.engine.worker import Start, Worker
 from trainer_runtime.errors import UserError
 from trainer_runtime.hosting import Hosting
@@ -34,6 +37,9 @@ from trainer_runtime.system.terminal_text import quoted
 
 # Given each document's log-probabilities, it returns the loss and its derivative by each of them.
 LossFunction = Callable[[list[np.ndarray]], tuple[float, Sequence[Any]]]
+_Arguments = ParamSpec("_Arguments")
+_Result = TypeVar("_Result")
+_ENGINES: weakref.WeakSet[Engine] = weakref.WeakSet()  # of this process
 
 
 @dataclass(frozen=True)
@@ -59,6 +65,21 @@ class Tokenizer(Protocol):
     def __call__(self, records: Iterable[Mapping[str, Any]]) -> list[dict[str, np.ndarray]]: ...
 
 
+def _leaving_no_reference(
+    method: Callable[Concatenate[Engine, _Arguments], _Result],
+) -> Callable[Concatenate[Engine, _Arguments], _Result]:
+    """Keeps the engine out of a call's traceback, which a notebook holds long after the engine's name."""
+
+    @wraps(method)
+    def call(engine: Engine, /, *arguments: _Arguments.args, **keywords: _Arguments.kwargs) -> _Result:
+        try:
+            return method(weakref.proxy(engine), *arguments, **keywords)
+        finally:
+            del engine
+
+    return call
+
+
 class Engine:
     """A model on its ranks, whose weights, gradients and moments stay there until `close`."""
 
@@ -75,10 +96,26 @@ class Engine:
         if POLICY not in program.ports.row_inputs:
             raise UserError(f"{package.folder} was built by a release that had no engine. Build it again.")
         self._tokenizer, self._aux_loss_coef = tokenizer, _checked_coefficient(program, router_aux_loss_coef)
-        self._ranks = ResidentRanks(
-            package.folder, program, partial(Worker, load), hosting, package.references, fingerprint
-        )
+        if _ENGINES:
+            gc.collect()  # a dropped engine that is part of a cycle still holds its memory
+        try:
+            self._ranks = ResidentRanks(
+                package.folder, program, partial(Worker, load), hosting, package.references, fingerprint
+            )
+        except UserError as error:
+            if not any(engine._ranks.are_open for engine in _ENGINES):
+                raise
+            raise UserError(
+                f"{error}\nAn earlier engine is still open, and holds its memory. If this one is to replace "
+                "it, call its `close()` first."
+            ) from error
         weakref.finalize(self, self._ranks.close)
+        _ENGINES.add(self)
+
+    @staticmethod
+    def can_resume(folder: Location) -> bool:
+        """Whether `save_state` has left a checkpoint there, even if a kill cut a later save short."""
+        return (whole_save(absolute(folder).resolve()) / MANIFEST_FILE).exists()
 
     def __enter__(self) -> Self:
         return self
@@ -91,16 +128,19 @@ class Engine:
         self._ranks.close()
 
     @property
+    @_leaving_no_reference
     def step(self) -> int:
         """The updates applied so far, with those before a resume."""
         return int(self._call("step"))
 
+    @_leaving_no_reference
     def tokenize(self, records: Iterable[Mapping[str, Any]]) -> list[dict[str, np.ndarray]]:
         """Makes documents of the records of a data file, as `train` would."""
         if isinstance(records, Mapping | str) or not isinstance(records, Iterable):
             raise UserError(f"`records` must be a list of dicts, and is a {type(records).__name__}.")
         return self._tokenizer(records)
 
+    @_leaving_no_reference
     def forward(self, documents: Iterable[Document], reference: bool = False) -> list[np.ndarray]:
         """Gives each document's log-probabilities. With `reference` they are the starting adapter's."""
         if reference and not self._program.model.adapters:
@@ -111,6 +151,7 @@ class Engine:
         checked = Documents(documents, self._program)
         return checked.split(self._pass("forward", checked, bool(reference)))
 
+    @_leaving_no_reference
     def forward_backward(
         self,
         documents: Iterable[Document],
@@ -138,6 +179,7 @@ class Engine:
             total = built_in.total(logprobs, checked.weights, checked.old_logprobs)
         return Backward(total, checked.split(logprobs))
 
+    @_leaving_no_reference
     def optim_step(self, learning_rate: float | None = None, **settings: Any) -> Update:
         """Makes one AdamW update with the gradients since the last. `settings` are named as in `train`."""
         names = [it.name for it in fields(OptimizerOptions)]
@@ -150,10 +192,12 @@ class Engine:
         options = OptimizerOptions(learning_rate, **settings)
         return Update(*json.loads(self._call("optim_step", options)))
 
+    @_leaving_no_reference
     def save_weights(self, folder: Location) -> Path:
         """Writes a Hugging Face folder or, with LoRA, a PEFT folder. It appears whole, or not at all."""
         return self._save("save_weights", folder)
 
+    @_leaving_no_reference
     def save_state(self, folder: Location) -> Path:
         """Writes a checkpoint, from which `resume` goes on to the same bits."""
         return self._save("save_state", folder)

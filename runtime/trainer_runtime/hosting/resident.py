@@ -68,6 +68,10 @@ class ResidentRanks(Generic[State]):
                 raise
         self._is_busy = False
 
+    @property
+    def are_open(self) -> bool:
+        return not self._has_ended.is_set()
+
     def call(
         self, work_for: Callable[[int], Work[State]], arguments: Iterable[bytes | memoryview]
     ) -> list[bytes]:

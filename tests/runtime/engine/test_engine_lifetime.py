@@ -153,5 +153,24 @@ def test_an_engine_that_is_dropped_ends_its_ranks(source):
     before = ranks_alive()
     engine = open_engine(built(), source)
     assert len(ranks_alive()) > len(before)
+    with pytest.raises(UserError) as kept:  # as a notebook keeps its last error
+        engine.forward([{"input_ids": [-1, -1]}])
     del engine
-    assert len(ranks_alive()) <= len(before)
+    assert len(ranks_alive()) <= len(before) and kept.tb
+
+
+def test_an_engine_that_has_no_room_beside_another_says_so_and_leaves_that_one_whole(source, monkeypatch):
+    def room_for_one(*_):
+        if len(ranks_alive()) > most:
+            raise UserError("Out of memory.")
+
+    engine = open_engine(built(), source)
+    expected, most = bits(engine.forward(rollouts())), len(ranks_alive())
+    monkeypatch.setattr("trainer_runtime.hosting.start.require_host_memory", room_for_one)
+    with pytest.raises(UserError, match=r"Out of memory.\nAn earlier engine .*close"):
+        open_engine(built(), source)
+    assert bits(engine.forward(rollouts())) == expected
+
+    engine.cycle = engine
+    del engine
+    open_engine(built(), source).close()

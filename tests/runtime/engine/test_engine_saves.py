@@ -127,6 +127,7 @@ def test_a_save_that_fails_leaves_the_last_one(tmp_path, source, monkeypatch):
         engine.save_state(tmp_path / "state")
 
     (tmp_path / "state").rename(tmp_path / ".state.previous")  # as after a kill between two renames
+    assert [engine.can_resume(tmp_path / it) for it in ("state", "weights", "none")] == [True, False, False]
     with open_engine(built, source, resume=tmp_path / "state") as engine:
         assert engine.step == 1
         engine.save_state(tmp_path / "state")
