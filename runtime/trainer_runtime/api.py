@@ -22,12 +22,11 @@ from trainer_runtime.training.commands import Result
 from trainer_runtime.training.evaluation import run_evaluation
 from trainer_runtime.training.exporting import export_folder
 from trainer_runtime.training.options import TrainingOptions
-from trainer_runtime.training.output_folder import OutputFolder
+from trainer_runtime.training.output_folder import OutputFolder, trained_weights, weights_name
 from trainer_runtime.training.request import Request
 from trainer_runtime.training.startup.engine import open_engine
 from trainer_runtime.training.startup.sequence import prepare_run
 from trainer_runtime.weights.adapters import DEFAULT_ALPHA
-from trainer_runtime.weights.layout import CONFIG_FILE
 
 Data = Location | Iterable[Location]
 
@@ -95,11 +94,11 @@ class Trainer:
         """Gives the JSON of `eval` as a dict, and writes each record's figures to the file `per_record`."""
         return run_evaluation(
             self.package,
-            os.fspath(model),
+            weights_name(model),
             _names(data),
             data_options or DataOptions(),
             self.hosting,
-            None if adapter is None else os.fspath(adapter),
+            None if adapter is None else weights_name(adapter),
             None if per_record is None else absolute(per_record),
         )
 
@@ -126,7 +125,7 @@ class Trainer:
         options = TrainingOptions(
             seed=seed,  # type: ignore[arg-type]
             lora_alpha=None if lora_alpha == DEFAULT_ALPHA and not has_adapters else lora_alpha,
-            adapter=None if adapter is None else str(absolute(adapter)),
+            adapter=None if adapter is None else str(absolute(weights_name(adapter))),
             router_aux_loss_coef=router_aux_loss_coef,
             text_only_names=text_only_names,  # type: ignore[arg-type]
         )
@@ -134,7 +133,7 @@ class Trainer:
             check_on_a_new_gpu(self.package)
         stored = None if resume is None else absolute(resume).resolve()
         return open_engine(
-            self.package, self.hosting, os.fspath(model), options, data_options or DataOptions(), stored
+            self.package, self.hosting, weights_name(model), options, data_options or DataOptions(), stored
         )
 
     def merge(self, adapter: Location, output_dir: Location, model: Location | None = None) -> Path:
@@ -184,17 +183,9 @@ def export(
 ) -> Path:
     """Writes a checkpoint as a model or a PEFT adapter or, with `merge`, an adapter added into its base."""
     source, destination = trained_weights(absolute(checkpoint)), absolute(output_dir)
-    base = None if model is None else os.fspath(model)
+    base = None if model is None else weights_name(model)
     export_folder(source, destination, merge=merge, base_name=base, text_only_names=text_only_names)
     return destination
-
-
-def trained_weights(folder: Path) -> Path:
-    """The folder itself or, for a run's output folder, its final model or else its newest checkpoint."""
-    output = OutputFolder(folder)
-    if (folder / CONFIG_FILE).exists() or not output.read_description():
-        return folder
-    return output.final if output.final.exists() else output.newest_checkpoint() or folder
 
 
 def _names(data: Data) -> tuple[str, ...]:

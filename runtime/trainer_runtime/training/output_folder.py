@@ -24,6 +24,7 @@ from trainer_runtime.migrations import runs
 from trainer_runtime.system import durable_files
 from trainer_runtime.system.json_files import Json, read_json
 from trainer_runtime.system.locks import locked_if_possible
+from trainer_runtime.weights.layout import CONFIG_FILE
 
 # Ends the names of our TensorBoard files, which may share their folder with other tools'.
 EVENTS_SUFFIX = ".trainer-compiler"
@@ -221,3 +222,19 @@ class OutputFolder:
         checkpoints = map(self.checkpoint, reversed(self._numbered_steps()))
         logs = self.metrics, self.curves, self.tensorboard, self._description
         return [self.final, self.final_weights, self.reference, *checkpoints, *logs]
+
+
+def trained_weights(folder: Path) -> Path:
+    """The folder itself or, for a run's output folder, its final model or else its newest checkpoint."""
+    output = OutputFolder(folder)
+    if (folder / CONFIG_FILE).exists() or not output.read_description():
+        return folder
+    if not (found := output.final if output.final.exists() else output.newest_checkpoint()):
+        raise UserError(f"The run in {folder} has saved no weights yet. Resume it, or name another folder.")
+    return found
+
+
+def weights_name(name: str | os.PathLike[str]) -> str:
+    """A model's or an adapter's name as it was typed, with what `trained_weights` adds to it."""
+    folder = Path(os.path.expanduser(name))
+    return os.fspath(name) if (found := trained_weights(folder)) == folder else os.path.join(name, found.name)

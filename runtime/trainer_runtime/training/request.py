@@ -16,7 +16,7 @@ from trainer_runtime.system.json_files import Json
 from trainer_runtime.system.terminal_text import printable
 from trainer_runtime.training.config_file import replacement
 from trainer_runtime.training.options import TrainingOptions
-from trainer_runtime.training.output_folder import OutputFolder
+from trainer_runtime.training.output_folder import OutputFolder, weights_name
 from trainer_runtime.training.recipe import RECIPE_OPTIONS
 
 _Options = TypeVar("_Options", TrainingOptions, DataOptions)
@@ -59,7 +59,10 @@ class Request:
 
 
 def with_stored(request: Request) -> Request:
-    """Fills in what a `--resume` was not given from the run in its output folder, if there is one."""
+    """Finds the weights in runs that it names, and takes what a `--resume` was not given from its own run."""
+    request = replace(request, model=request.model and weights_name(request.model))
+    if adapter := request.options.adapter:
+        request = replace(request, options=request.options.giving(adapter=weights_name(adapter)))
     if not (description := request.stored_run()):
         return request
     stored, recipe = description["remembered"], description["recipe"]

@@ -192,6 +192,23 @@ def test_a_finished_run_is_not_taken_for_that_of_a_source_with_one_other_value(t
     trainer().run("train", **job).refused("other weights")
 
 
+def test_a_runs_output_folder_stands_for_its_newest_weights(tmp_path, monkeypatch):
+    monkeypatch.chdir(tmp_path)
+    job, lora = small_job(tmp_path, max_steps=2), trainer(lora_r=2)
+    with stopping_after(0, monkeypatch):
+        trainer().run("train", **job)
+    later = job | {"model": "out", "output_dir": tmp_path / "lora"}
+    lora.run("train", **later).refused("no weights yet")
+    with stopping_after(1, monkeypatch):
+        trainer().run("train", **job, resume=True)
+    lora.run("train", **later).succeeded()
+    adapter = json.loads((tmp_path / "lora/final/adapter_config.json").read_text())
+    assert adapter["base_model_name_or_path"] == "out/checkpoint-1"
+    for name, output in ("lora", "from-run"), ("lora/final", "from-final"):
+        lora.run("train", **later | {"output_dir": output}, adapter=name).succeeded()
+    assert metrics(tmp_path / "from-run") == metrics(tmp_path / "from-final") != metrics(tmp_path / "lora")
+
+
 def test_a_finished_run_records_no_setting_that_it_never_used(tmp_path):
     job = small_job(tmp_path, max_steps=2, resume=True)
     trainer().run("train", **job).succeeded()
