@@ -13,7 +13,9 @@ from tests.support.trainers import (
     assert_same_run,
     checkpoint_steps,
     command_line,
+    metrics,
     state_bits,
+    write_records,
     write_rows,
 )
 from trainer_runtime.checkpoints.reader import Checkpoint
@@ -40,6 +42,23 @@ def test_a_stopped_run_takes_its_settings_from_itself(folder, kind, flags):
         shutil.copytree(folder / f"stopped-{kind}-run", folder / name)
         assert "settings differ" not in train(**inputs(folder, name), **given).succeeded().stderr
     assert_same_run(folder / "untold", folder / "told")
+
+
+def test_a_stored_run_keeps_the_uneven_last_row_that_a_new_run_evens_out(folder):
+    write_records(folder / "rows.jsonl", [{"input_ids": [1, 2 + number]} for number in range(25)])
+    package, flags = folder / "lora-package", {"max_steps": 8, "resume": True}
+
+    def tokens(output):
+        return [line["num_tokens"] for line in metrics(folder / output)]
+
+    run_python(package, *command_line("train", **inputs(folder, "ours"), max_steps=1))
+    shutil.copytree(folder / "ours", folder / "theirs")
+    run_python(package, *command_line("train", **inputs(folder, "theirs"), **flags))
+    for steps in 2, 8:  # the second start reads what the first has stored
+        Trainer(package).run("train", **inputs(folder, "ours"), **flags | {"max_steps": steps}).succeeded()
+    assert tokens("ours") == tokens("theirs") and sorted(tokens("ours")[:4]) == [2, 16, 16, 16]
+    Trainer(package).run("train", **inputs(folder, "new"), **flags).succeeded()
+    assert sorted(tokens("new")[:4]) == [8, 10, 16, 16]
 
 
 def test_lora_in_fp8_keeps_its_fp8_base(folder):
