@@ -23,7 +23,7 @@ def model_table(job: JobSpec, definition: Definition, groups: Sequence[Group]) -
     if cut:
         for key in ("num_hidden_layers", "layer_types"):
             must_match.pop(key, None)
-    tensors = {source: tensor for group in groups for source, tensor in _tensors(group).items()}
+    tensors = {source: tensor for group in groups for source, tensor in checkpoint_tensors(group).items()}
     return Model(
         name=spec.name,
         vocab_size=spec.vocab_size,
@@ -41,7 +41,8 @@ def model_table(job: JobSpec, definition: Definition, groups: Sequence[Group]) -
     )
 
 
-def _tensors(group: Group) -> dict[StoredTensor, CheckpointTensor]:
+def checkpoint_tensors(group: Group) -> dict[StoredTensor, CheckpointTensor]:
+    """Where each of a group's tensors lies in it."""
     pieces: dict[StoredTensor, list[Piece]] = {}
     for parameter, start in group.starts.items():
         for rows in parameter.rows:

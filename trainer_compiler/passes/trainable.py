@@ -15,7 +15,7 @@ from trainer_compiler.spec import JobSpec
 
 def define_trainable(job: JobSpec) -> Definition:
     """Defines the job's model. Frozen weights are whole, as kernels read them; the planner may shard them."""
-    model = define(job.model, job.rank_len, job.dtype, objective_of(job))
+    model = define(job.model, job.rank_len, job.dtype, objective_of(job), job.tower)
     model = choose_fp8_weights(model, job) if job.uses_fp8 else model
 
     def frozen(policy: Policy) -> Policy:
