@@ -25,11 +25,14 @@ class FeedForward:
         self._statistics: list[Value] = []  # those so far, once a layer has had experts
 
     def add_to(self, residual: Value, x: Value, index: int) -> Value:
-        net, module, experts = self._net, f"model.layers.{index}.mlp", self._net.spec.experts
-        if not experts or not experts.are_in_layer(index):
-            with net.within(Scope.of_layer(index).at("mlp")):
+        return self.add_in_block(residual, x, Scope.of_layer(index), f"model.layers.{index}.mlp")
+
+    def add_in_block(self, residual: Value, x: Value, block: Scope, module: str) -> Value:
+        net, experts = self._net, self._net.spec.experts
+        if not experts or (block.layer is not None and not experts.are_in_layer(block.layer)):
+            with net.within(block.at("mlp")):
                 return pointwise(net, "add", residual, self._mlp(module, x), name="residual")
-        with net.within(Scope.of_layer(index).at("experts")):
+        with net.within(block.at("experts")):
             return self._mixture(experts, module, residual, x)
 
     def add_balance_loss(self) -> None:
