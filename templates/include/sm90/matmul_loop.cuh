@@ -294,15 +294,16 @@ struct Staging {
     }
   }
 
-  // Starts to fill both tiles.
+  // Starts to fill the first `Count` tiles, and leaves both free to write once they have landed.
+  template <int Count = 2>
   TC_DEVICE void fetch(int row, const CUtensorMap& first, int first_column, const CUtensorMap& second,
                        int second_column) {
     ptx::fence_async_proxy();  // or TMA could overtake the warp's reads of what the tiles hold now
     await_sent<0>();
     if (ptx::elect_one()) {
-      filled.arrive_expecting(2 * StagingTile<T>::bytes);
+      filled.arrive_expecting(Count * StagingTile<T>::bytes);
       load_async(tiles[0], first, row, first_column, filled, Evict::first);
-      load_async(tiles[1], second, row, second_column, filled, Evict::first);
+      if constexpr (Count == 2) load_async(tiles[1], second, row, second_column, filled, Evict::first);
     }
   }
 

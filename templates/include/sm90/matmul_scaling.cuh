@@ -2,6 +2,7 @@
 #pragma once
 
 #include "common/fp8.cuh"
+#include "sm90/leading_bits.cuh"
 #include "sm90/matmul_loop.cuh"
 
 namespace tc::sm90::gemm {
@@ -38,10 +39,7 @@ struct TimesWeight {
 };
 
 // For a weight gradient, whose operands both have a scale for each channel, which all groups share.
-//
-// The tensor cores keep only about 14 bits of an fp8 sum and truncate the rest, which a sum over a long row
-// of tokens cannot afford. The registers have no room for a second fp32 accumulator, but they have for a bf16
-// one. So every 4,096 tokens the sums' leading bits move there, and the steps go on with the remainder.
+// Its sums run over a long row of tokens, so their leading bits move aside every 4,096.
 struct OverTokens {
   static constexpr int fold_steps = 32, drain_steps = fold_steps;
   const float *a_scales, *b_scales;
@@ -49,37 +47,22 @@ struct OverTokens {
 
   template <class Config>
   TC_DEVICE void finish(Steps<Config>& steps, int count, Place place) const {
-    uint32_t leading[kColumns / 8][2] = {};
+    LeadingBits leading;
     // The warpgroups fold at different steps, so that one keeps the tensor cores busy meanwhile.
 #pragma unroll 1
     for (int stop = fold_steps + steps.warp / 4 * (fold_steps / 2); stop < count; stop += fold_steps) {
       steps.run_until(stop);
       await_products<0>(steps.sums);
-      for_each_pair(steps.sums, leading, [](float& first, float& second, uint32_t& pair, int, int) {
-        first += unpack(pair).x, second += unpack(pair).y;
-        pair = pack(first, second);
-        first -= unpack(pair).x, second -= unpack(pair).y;
-      });
-      pin(steps.sums);
+      leading.take_from(steps.sums);
     }
     const RowScales of_row(a_scales, Config::groups > 0 ? place.row % rows : place.row, rows);
     steps.finish(count);
-    for_each_pair(steps.sums, leading, [&](float& first, float& second, uint32_t& pair, int slot, int right) {
+    leading.for_each_whole_pair(steps.sums, [&](float& first, float& second, uint32_t&, int slot, int right) {
       float of_column[2];
       load(of_column, b_scales + min(place.column + right, columns - 2));
-      first = (first + unpack(pair).x) * of_row.at[slot] * of_column[0];
-      second = (second + unpack(pair).y) * of_row.at[slot] * of_column[1];
+      first = first * of_row.at[slot] * of_column[0];
+      second = second * of_row.at[slot] * of_column[1];
     });
-  }
-
- private:
-  template <class Visit>
-  static TC_DEVICE void for_each_pair(Sums& sums, uint32_t (&pairs)[kColumns / 8][2], Visit visit) {
-#pragma unroll
-    for (int i = 0; i < kColumns / 4; ++i) {
-      float (&four)[4] = sums.at[0][i / 2];
-      visit(four[i % 2 * 2], four[i % 2 * 2 + 1], pairs[i / 2][i % 2], i % 2, Sums::column(i / 2));
-    }
   }
 };
 

@@ -260,4 +260,18 @@ TC_DEVICE void wgmma_e4m3(float* d, uint64_t a, uint64_t b, bool add) {
                : "r"(int{add}), "l"(a), "l"(b));
 }
 
+// d += the same, with a in E5M2: from a descriptor, or from registers that lie as for mma_e4m3.
+#define TC_WGMMA_E5M2_E4M3                                                                                   \
+  "wgmma.mma_async.sync.aligned.m64n256k32.f32.e5m2.e4m3 {" TC_D256(TC_NAMES, TC_COMMA_TEXT) "}, "
+
+TC_DEVICE void wgmma_e5m2_e4m3(float* d, uint64_t a, uint64_t b) {
+  asm volatile(TC_WGMMA_E5M2_E4M3 "%128, %129, 1, 1, 1;" : TC_D256(TC_VALUES, TC_COMMA) : "l"(a), "l"(b));
+}
+
+TC_DEVICE void wgmma_e5m2_e4m3(float* d, const uint32_t (&a)[4], uint64_t b) {
+  asm volatile(TC_WGMMA_E5M2_E4M3 "{%128, %129, %130, %131}, %132, 1, 1, 1;"
+               : TC_D256(TC_VALUES, TC_COMMA)
+               : "r"(a[0]), "r"(a[1]), "r"(a[2]), "r"(a[3]), "l"(b));
+}
+
 }  // namespace tc::ptx

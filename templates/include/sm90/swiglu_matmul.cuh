@@ -1,6 +1,7 @@
 // The MLP's matmuls, with SwiGLU and its derivative as their epilogues.
 #pragma once
 
+#include "common/compressed.cuh"
 #include "common/reduce.cuh"
 #include "sm90/matmul_loop.cuh"
 
@@ -51,6 +52,11 @@ struct NoScales {
   TC_DEVICE void finish(int) {}
 };
 
+// Where a staging tile holds this lane's part of a row of a compressed strip of the gate (0) or of up (1).
+TC_DEVICE bf16* compressed_part(StagingTile<bf16>& tile, int slot, int half) {
+  return tile.pointer(8 * slot, 0, Sums::row(0), (lane_index() % 4 * 2 + half) * kVectorSize);
+}
+
 // A tile's left half is 128 columns of the gate, and its right half the same columns of `up`.
 template <class Config, class Finder = NoScales>
 struct SwigluResult : HeldStrips {
@@ -64,6 +70,14 @@ struct SwigluResult : HeldStrips {
     return Config::group_stride % kColumns != 0 && column >= Config::group_stride / 2;
   }
 
+  static TC_DEVICE void compress(StagingTile<bf16>& tile, const Strip& strip, int half) {
+#pragma unroll
+    for (int slot = 0; slot < 2; ++slot) {
+      const auto pair = [&](int i) { return strip.at[0][i / 2][i % 2 * 2 + slot]; };
+      Compressed::of(pair).words.store(compressed_part(tile, slot, half));
+    }
+  }
+
   template <class Pause>
   TC_DEVICE void drain(Staging<bf16>& staging, Place place, Pause pause) {
     weights.begin(place);
@@ -71,7 +85,14 @@ struct SwigluResult : HeldStrips {
     for (int i = 0; i < pairs; ++i) {
       const int column = place.column + i * kStripColumns;
       Strip &gates = held[i], &ups = held[pairs + i];
-      if constexpr (Config::keep_gate_up) {
+      if constexpr (Config::compressed) {
+        pause();
+        staging.await_sent<1>();
+        compress(staging.tiles[0], gates, 0);
+        pause();
+        compress(staging.tiles[0], ups, 1);
+        staging.send(0, gate, place.row, 2 * column);
+      } else if constexpr (Config::keep_gate_up) {
         pause();
         send_strip(staging, i % 2, gates, gate, place.row, column);
         pause();
@@ -91,7 +112,7 @@ struct SwigluResult : HeldStrips {
           finder.note_neighbours(gates.at[0][block - 1], gates.at[0][block], column + 16 * (block - 1));
         }
       }
-      send_strip(staging, i % 2, gates, hidden, place.row, column);
+      send_strip(staging, Config::compressed ? 1 : i % 2, gates, hidden, place.row, column);
     }
     finder.finish(place.row);
   }
@@ -108,15 +129,36 @@ struct SwigluGradResult : HeldStrips {
   GradientFinder of_gradient;
   HiddenFinder of_hidden;
 
+  // A compressed strip fills one tile, and must be in registers before its gradients take both.
+  struct CompressedStrip {
+    Compressed parts[2][2];  // [gate or up][slot]
+    float steps[2][2];
+
+    TC_DEVICE void load(StagingTile<bf16>& tile) {
+#pragma unroll
+      for (int i = 0; i < 4; ++i) {
+        parts[i / 2][i % 2].words.load(compressed_part(tile, i % 2, i / 2));
+        steps[i / 2][i % 2] = parts[i / 2][i % 2].step();
+      }
+      __syncwarp();
+    }
+
+    TC_DEVICE float2 pair(int half, int block, int j) const {
+      return parts[half][j % 2].pair(2 * block + j / 2, steps[half][j % 2]);
+    }
+  };
+
   // Replaces a block of gate and of up with their gradients, and the gradient of `hidden` with `hidden`.
-  TC_DEVICE void differentiate(Staging<bf16>& staging, int column, int block, Block& dhidden) {
+  TC_DEVICE void differentiate(Staging<bf16>& staging, const CompressedStrip& kept, int column, int block,
+                               Block& dhidden) {
     const auto gate_block = staging.tiles[0].at(0, 16 * block), up_block = staging.tiles[1].at(0, 16 * block);
     Operand<16, 16> gates, ups;
-    load(gates, gate_block);
-    load(ups, up_block);
+    if constexpr (!Config::compressed) load(gates, gate_block), load(ups, up_block);
 #pragma unroll
     for (int j = 0; j < 4; ++j) {
-      const float2 g = unpack(gates.at[0][0][j]), u = unpack(ups.at[0][0][j]), given = unpack(dhidden[j]);
+      const float2 g = Config::compressed ? kept.pair(0, block, j) : unpack(gates.at[0][0][j]);
+      const float2 u = Config::compressed ? kept.pair(1, block, j) : unpack(ups.at[0][0][j]);
+      const float2 given = unpack(dhidden[j]);
       const float2 d = make_float2(weights.times(given.x, j % 2), weights.times(given.y, j % 2));
       weights.note(given, g, u, j % 2);
       gates.at[0][0][j] = pack(d.x * u.x * silu_derivative(g.x), d.y * u.y * silu_derivative(g.y));
@@ -139,13 +181,15 @@ struct SwigluGradResult : HeldStrips {
       const int column = place.column + i * kStripColumns;
       pause();
       if constexpr (FewSteps) pause();
-      staging.fetch(place.row, gate, column, up, column);
+      staging.fetch<2 - Config::compressed>(place.row, gate, column << Config::compressed, up, column);
+      CompressedStrip kept;
       if constexpr (FewSteps) pause(), pause();
 #pragma unroll
       for (int block = 0; block < kBlocksPerStrip; ++block) {
         pause();
         if (block == 0) staging.await_fetched();
-        differentiate(staging, column, block, held[i].at[0][block]);
+        if (block == 0 && Config::compressed) kept.load(staging.tiles[0]);
+        differentiate(staging, kept, column, block, held[i].at[0][block]);
       }
       staging.send(0, dgate, place.row, column);
       staging.send(1, dup, place.row, column);

@@ -34,6 +34,7 @@ struct WarpgroupProduct {
   uint64_t a, b;
   bool mn_major_a, mn_major_b, add;
   bool e4m3 = false;  // or bf16
+  bool a_is_e5m2 = false;
 };
 
 void wgmma(WarpgroupProduct product);

@@ -9,6 +9,7 @@ from typing import ClassVar
 import numpy as np
 
 from trainer_compiler.ir import Component, Type, require, wide
+from trainer_compiler.ops.fp8.compressed import STRIP, compressed, decompressed
 from trainer_compiler.ops.fp8.scales import Found
 from trainer_compiler.ops.launch.hopper import staging_map
 from trainer_compiler.ops.launch.implementation import Arguments, Tensors
@@ -25,12 +26,21 @@ class Epilogue(Component):
     """Turns a matmul's sums into its results. The first is always written, and a second only if kept."""
 
     prefix: ClassVar[str] = ""  # of the matmul's name
-    overwrites: ClassVar[str | None] = None  # the operand whose bytes the first result may take
     offered: ClassVar[Found] = ()  # the scales of its results that it can find
 
     @property
     def axes(self) -> Axes:
         raise NotImplementedError
+
+    @property
+    def overwrites(self) -> str | None:
+        """The operand whose bytes the first result may take."""
+        return None
+
+    @property
+    def comparable(self) -> Epilogue:
+        """The epilogue without a result that rounding may tip, which a trial cannot compare."""
+        return self
 
     def infer(self, sums: Type, operands: Mapping[str, Type]) -> Sequence[Type]:
         raise NotImplementedError
@@ -82,7 +92,9 @@ class Store(Epilogue, kind="store"):
 class StoreWide(Store, kind="store_wide"):
     """-> the same in fp32, for a weight's gradient."""
 
-    overwrites = "addend"
+    @property
+    def overwrites(self) -> str | None:
+        return "addend"
 
     def infer(self, sums: Type, operands: Mapping[str, Type]) -> Sequence[Type]:
         return super().infer(sums.widened(), operands)
@@ -96,6 +108,7 @@ class _Gated(Epilogue):
     """What the SwiGLU epilogues share. With `weighted`, hidden is multiplied by an operand `row_weights`."""
 
     weighted: bool = field(default=False, kw_only=True)
+    compressed: bool = field(default=False, kw_only=True)  # whether gate_up is kept at a byte a value
 
     @property
     def axes(self) -> Axes:
@@ -105,6 +118,16 @@ class _Gated(Epilogue):
         expected = [Type(wide(sums.dtype), sums.shape[:1])] * self.weighted
         require(all(operands["row_weights"] == it for it in expected), "takes a weight for each row")
         return expected
+
+    def kept_type(self, gate_up: Type) -> Type:
+        require(not self.compressed or gate_up.shape[1] % (2 * STRIP) == 0, "compresses whole strips")
+        return replace(gate_up, dtype="u8") if self.compressed else gate_up
+
+    def kept_maps(self, gate_up: Tensor) -> tuple[TensorMap, TensorMap]:
+        return (staging_map(gate_up), staging_map(gate_up)) if self.compressed else _halves(gate_up)
+
+    def config(self, operands: Mapping[str, Tensor]) -> dict[str, bool]:
+        return {"weighted": self.weighted, "compressed": self.compressed}
 
     def weighed(self, values: np.ndarray, operands: Mapping[str, np.ndarray]) -> np.ndarray:
         return values * operands["row_weights"][:, None] if self.weighted else values
@@ -122,28 +145,33 @@ class Swiglu(_Gated, kind="swiglu"):
 
     keep_gate_up: bool
 
+    @property
+    def comparable(self) -> Epilogue:
+        return self.without_second_result() if self.compressed else self
+
     def infer(self, sums: Type, operands: Mapping[str, Type]) -> Sequence[Type]:
         rows, width = sums.shape
         require(width % 2 == 0, "takes the gate's rows above up's")
         self.weights_type(sums, operands)
-        return (replace(sums, shape=(rows, width // 2)), sums)[: 1 + self.keep_gate_up]
+        return (replace(sums, shape=(rows, width // 2)), self.kept_type(sums))[: 1 + self.keep_gate_up]
 
     def reference(
         self, sums: np.ndarray, operands: Mapping[str, np.ndarray], rounded: Rounding
     ) -> Sequence[np.ndarray]:
         gate_up = rounded(sums)
         gate, up = np.hsplit(gate_up, 2)
-        return (self.weighed(gate * sigmoid(gate) * up, operands), gate_up)[: 1 + self.keep_gate_up]
+        kept = compressed(gate_up) if self.compressed else gate_up
+        return (self.weighed(gate * sigmoid(gate) * up, operands), kept)[: 1 + self.keep_gate_up]
 
     def without_second_result(self) -> Epilogue:
-        return replace(self, keep_gate_up=False)
+        return replace(self, keep_gate_up=False, compressed=False)
 
     def config(self, operands: Mapping[str, Tensor]) -> dict[str, bool]:
-        return {"keep_gate_up": self.keep_gate_up, "weighted": self.weighted}
+        return {"keep_gate_up": self.keep_gate_up, **super().config(operands)}
 
     def arguments(self, operands: Mapping[str, Tensor], results: Tensors) -> Arguments:
         hidden = staging_map(results[0])
-        gate, up = _halves(results[1]) if self.keep_gate_up else (hidden, hidden)
+        gate, up = self.kept_maps(results[1]) if self.keep_gate_up else (hidden, hidden)
         return {"width": results[0].shape[1], "hidden": hidden, "gate": gate, "up": up}
 
 
@@ -155,10 +183,13 @@ class SwigluGrad(_Gated, kind="swiglu_grad"):
     """
 
     prefix = "swiglu_grad_"
-    overwrites = "gate_up"
     offered = ((0, "rows"), (0, "columns"), (1, "columns"))
 
     keep_hidden: bool
+
+    @property
+    def overwrites(self) -> str | None:
+        return None if self.compressed else "gate_up"
 
     @property
     def axes(self) -> Axes:
@@ -166,13 +197,14 @@ class SwigluGrad(_Gated, kind="swiglu_grad"):
 
     def infer(self, sums: Type, operands: Mapping[str, Type]) -> Sequence[Type]:
         gate_up = replace(sums, shape=(sums.shape[0], 2 * sums.shape[1]))
-        require(operands.get("gate_up") == gate_up, "takes a gate and an up for each column")
+        require(operands.get("gate_up") == self.kept_type(gate_up), "takes a gate and an up for each column")
         return (gate_up, *[sums] * self.keep_hidden, *self.weights_type(sums, operands))
 
     def reference(
         self, sums: np.ndarray, operands: Mapping[str, np.ndarray], rounded: Rounding
     ) -> Sequence[np.ndarray]:
-        given, (gate, up) = rounded(sums), np.hsplit(operands["gate_up"], 2)
+        gate_up = decompressed(operands["gate_up"]) if self.compressed else operands["gate_up"]
+        given, (gate, up) = rounded(sums), np.hsplit(gate_up, 2)
         dhidden, s = self.weighed(given, operands), sigmoid(gate)
         silu = gate * s
         results = [np.hstack([dhidden * up * (s + silu * (1 - s)), dhidden * silu])]
@@ -184,10 +216,10 @@ class SwigluGrad(_Gated, kind="swiglu_grad"):
         return replace(self, keep_hidden=False)
 
     def config(self, operands: Mapping[str, Tensor]) -> dict[str, bool]:
-        return {"keep_hidden": self.keep_hidden, "weighted": self.weighted}
+        return {"keep_hidden": self.keep_hidden, **super().config(operands)}
 
     def arguments(self, operands: Mapping[str, Tensor], results: Tensors) -> Arguments:
-        (gate, up), (dgate, dup) = _halves(operands["gate_up"]), _halves(results[0])
+        (gate, up), (dgate, dup) = self.kept_maps(operands["gate_up"]), _halves(results[0])
         hidden = staging_map(results[1 if self.keep_hidden else 0])
         return {"gate": gate, "up": up, "dgate": dgate, "dup": dup, "hidden": hidden}
 

@@ -152,7 +152,8 @@ class Matmul(Operator, name="matmul"):
             return self._window_of_first_group(self.grouping, inputs, outputs)
         rows, columns = outputs[0].shape
         if not isinstance(self.epilogue, Store):
-            return Window(self.finding(()), self.cut(inputs, {"rows": (0, min(TRIAL_TOKENS, rows))}))
+            operator = replace(self.finding(()), epilogue=self.epilogue.comparable)
+            return Window(operator, self.cut(inputs, {"rows": (0, min(TRIAL_TOKENS, rows))}))
         down, across = (0, min(_TRIAL_CORNER, rows)), (max(0, columns - _TRIAL_CORNER), columns)
         corner = outputs[0].rows(*down).columns(*across)
         return Window(self, self.cut(inputs, {"rows": down, "columns": across}), (corner,))

@@ -86,4 +86,12 @@ inline void wgmma_e4m3(float* d, uint64_t a, uint64_t b, bool add) {
   emulator::wgmma({d, 256, nullptr, a, b, false, false, add, true});
 }
 
+inline void wgmma_e5m2_e4m3(float* d, uint64_t a, uint64_t b) {
+  emulator::wgmma({d, 256, nullptr, a, b, false, false, true, true, true});
+}
+
+inline void wgmma_e5m2_e4m3(float* d, const uint32_t (&a)[4], uint64_t b) {
+  emulator::wgmma({d, 256, a, 0, b, false, false, true, true, true});
+}
+
 }  // namespace tc::ptx
