@@ -45,7 +45,6 @@ SEVEN_LAYERS = {
 
 
 def random_model(architecture, seed=0, device="cpu", **changes):
-    """Every tensor is random, norms too, and the delta rule forgets slowly, so that a lost state shows."""
     import torch
     import transformers
 
@@ -54,6 +53,13 @@ def random_model(architecture, seed=0, device="cpu", **changes):
     torch.manual_seed(seed)
     with torch.device(device):
         model = transformers.AutoModelForCausalLM.from_config(config, dtype=torch.float32)
+    return randomise(model)
+
+
+def randomise(model):
+    """Every tensor is random, norms too, and the delta rule forgets slowly, so that a lost state shows."""
+    import torch
+
     with torch.no_grad():
         for name, weight in model.named_parameters():
             if name.endswith("A_log"):
