@@ -86,6 +86,8 @@ TOKEN_COUNTS, AUX_WEIGHT, AUX_LOSS, PEAK_LOAD = "token_counts", "aux_weight", "a
 IS_IMAGE, IMAGE_EMBEDDINGS = "is_image", "image_embeddings"
 # The start of the names of the multi-token prediction head's tensors. `engine.mtp` has its ports.
 MTP_PREFIX = "mtp."
+# A row input of i32 [Job.rank_len], from which each place's dropout masks are drawn. Zeros turn dropout off.
+DROPOUT_KEYS = "dropout_keys"
 # What follows a module's name in those of its LoRA matrices.
 ADAPTER_SUFFIXES = (".lora_A.weight", ".lora_B.weight")
 TRIAL_TOKENS, TRIAL_VOCABULARY = 400, 512
@@ -339,6 +341,17 @@ class CheckpointTensor:
 
 
 @dataclass(frozen=True, slots=True)
+class Lora:
+    """What a build decides of its adapter beyond the shapes of `Model.adapters`."""
+
+    rank: int  # of every module for which no pattern gave another
+    dropout: float = 0.0
+    alphas: dict[str, float] = field(default_factory=dict)  # of the modules that do not take the run's
+    tokens: dict[str, list[int]] = field(default_factory=dict)  # by module, those whose rows are trained
+    resized: bool = False  # the adapter's vocabulary may have another size than the base's
+
+
+@dataclass(frozen=True, slots=True)
 class Model:
     """What the runtime needs to load, check and export a Hugging Face checkpoint."""
 
@@ -350,14 +363,13 @@ class Model:
     untrained: tuple[str, ...]  # regular expressions for whole (respelt) names that are only carried along
     config: dict[str, Any]  # the config.json of a model trained from scratch
     must_match: dict[str, Any]  # what a checkpoint's flattened config must say, where it speaks
-    adapters: tuple[CheckpointTensor, ...] = ()  # LoRA's matrices, which are no part of that checkpoint
+    adapters: tuple[CheckpointTensor, ...] = ()  # what LoRA trains, which is no part of that checkpoint
     added_tokens: tuple[str, ...] = ()  # a checkpoint that lacks them gets them, and rows for them
+    lora: Lora | None = None
 
     @property
     def lora_r(self) -> int | None:
-        matrices = (tensor for tensor in self.adapters if tensor.name.endswith(ADAPTER_SUFFIXES[0]))
-        experts = self.config.get("num_experts", 1)  # their adapters are stacked
-        return next((it.shape[0] // (experts if ".experts." in it.name else 1) for it in matrices), None)
+        return self.lora.rank if self.lora else None
 
 
 @dataclass(frozen=True, slots=True)

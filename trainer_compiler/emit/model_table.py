@@ -9,7 +9,7 @@ from trainer_compiler.models.network import StoredTensor
 from trainer_compiler.passes.groups import Group
 from trainer_compiler.spec import JobSpec
 from trainer_compiler.spec.model_sources import IMPLEMENTED
-from trainer_runtime.program import CheckpointTensor, Model, Piece
+from trainer_runtime.program import CheckpointTensor, Lora, Model, Piece
 from trainer_runtime.weights.model_config import flatten_config
 
 # Settings that may differ between a build and a checkpoint without changing what is computed.
@@ -38,6 +38,7 @@ def model_table(job: JobSpec, definition: Definition, groups: Sequence[Group]) -
         added_tokens=spec.added_tokens,
         must_match=must_match,
         adapters=tuple(tensor for source, tensor in tensors.items() if source.tag == "adapter"),
+        lora=Lora(job.lora_r) if job.lora_r else None,
     )
 
 

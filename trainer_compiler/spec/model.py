@@ -50,6 +50,8 @@ class ModelSpec:
     sliding_window: int | None = None  # Mistral's; rows may be no longer
     added_tokens: tuple[str, ...] = ()  # for the tokenizer; `vocab_size` has room for them
     mtp_head: bool = False  # the job computes the multi-token prediction head
+    added_ids: tuple[int, ...] = ()  # of those that are new, if the model has a tokenizer to tell
+    padding_rows: int = 0  # of `vocab_size`, which only round a grown vocabulary up
     # Set for an FP8 checkpoint: the modules and tensors that it leaves unquantised.
     unquantised: tuple[str, ...] | None = None
     # The settings of a model that has a vision tower. Only --images reads them, so no other build minds them.
@@ -85,6 +87,7 @@ class ModelSpec:
         del config["added_tokens"], config["experts"], config["vision"], config["unquantised"]
         if config.pop("mtp_head"):
             config["mtp_num_hidden_layers"] = 1
+        del config["added_ids"], config["padding_rows"]
         config |= self.experts.to_config() if self.experts else {}
         if not self.intermediate_size:
             del config["intermediate_size"]

@@ -10,7 +10,7 @@ import numpy as np
 from trainer_runtime.data import Row
 from trainer_runtime.engine import mtp
 from trainer_runtime.engine.tower import mark_images, own_places
-from trainer_runtime.program import IS_IMAGE, POSITIONS, SETTINGS, TOKEN_COUNTS
+from trainer_runtime.program import DROPOUT_KEYS, IS_IMAGE, POSITIONS, SETTINGS, TOKEN_COUNTS
 from trainer_runtime.rank import Rank
 
 
@@ -30,6 +30,8 @@ def write_row(rank: Rank, row: Row) -> None:
         named.append((ports.row_inputs[IS_IMAGE], mark_images(row.images, job.seq_len)))
     if mtp.has_mtp(rank.program):
         named += [(ports.row_inputs[name], values) for name, values in mtp.row_inputs(row).items()]
+    if DROPOUT_KEYS in ports.row_inputs and DROPOUT_KEYS not in row.inputs:  # only `train` draws any
+        named.append((ports.row_inputs[DROPOUT_KEYS], np.zeros(job.seq_len, np.int32)))
     for port, values in [(ports.tokens, row.tokens), (ports.targets, row.targets), *named]:
         is_part = port.shape[0] * job.context_ranks == len(values) == job.seq_len
         rank.write(port, values[part.start : part.stop] if is_part else values)

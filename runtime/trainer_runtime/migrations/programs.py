@@ -10,12 +10,14 @@ from dataclasses import replace
 from typing import Any
 
 from trainer_runtime.program import (
+    ADAPTER_SUFFIXES,
     POSITIONS,
     TOKEN_WEIGHTS,
     Buffer,
     Compute,
     Copy,
     Instruction,
+    Lora,
     Program,
     Trial,
 )
@@ -30,6 +32,8 @@ _Attributes = dict[str, Any]
 def upgrade(program: Program, version: int) -> Program:
     if version >= 3:
         return program
+    if matrices := [it for it in program.model.adapters if it.name.endswith(ADAPTER_SUFFIXES[0])]:
+        program = replace(program, model=replace(program.model, lora=Lora(matrices[0].shape[0])))
     program = _with_port(program, POSITIONS, "i32", program.expanded_len)
     program = _with_port(program, TOKEN_WEIGHTS, "f32", program.job.rank_len)
     entries = {
