@@ -15,9 +15,13 @@ from trainer_compiler.spec.table import Table, suggestion
 from trainer_runtime.data.tokenizer import TOKENIZER_FILES
 from trainer_runtime.data.vocabulary import find_new_tokens, refuse_garbled_tokens
 from trainer_runtime.errors import UserError
-from trainer_runtime.weights.hub import model_folder
+from trainer_runtime.weights.experts import place_in_stack
+from trainer_runtime.weights.fp8_checkpoints import SCALE_SUFFIX, fp8_settings
+from trainer_runtime.weights.hub import is_local, model_folder
+from trainer_runtime.weights.layout import CONFIG_FILE, INDEX_FILE, SINGLE_FILE, read_index
 from trainer_runtime.weights.model_config import flatten_config, read_config
 from trainer_runtime.weights.new_rows import ROW_MULTIPLE
+from trainer_runtime.weights.tensor_files import TensorFile
 
 # Settings that change a model's mathematics, each with the only value that we implement.
 IMPLEMENTED: dict[str, Any] = {
@@ -71,8 +75,22 @@ def _find_model(name: str) -> ModelSpec:
             f"There is no model called {name!r}.{suggestion(name.lower(), bundled_models())} Name one from "
             "`trainer-compiler list`, a spec file, a Hugging Face folder or a hub id such as owner/model."
         )
-    config = model_folder(name, ["config.json"]) / "config.json"
-    return model_from_config(read_config(config), path.resolve().name, str(config))
+    config = model_folder(name, [CONFIG_FILE]) / CONFIG_FILE
+    spec = model_from_config(read_config(config), path.resolve().name, str(config))
+    if spec.unquantised is None:
+        return spec
+    return replace(spec, unquantised=tuple(sorted({*spec.unquantised, *_stored_without_scales(name)})))
+
+
+def _stored_without_scales(model: str) -> set[str]:
+    """The tensors that an FP8 checkpoint's files leave unquantised, whether or not its config lists them."""
+    folder = model_folder(model, [CONFIG_FILE, INDEX_FILE])
+    if is_local(model) and (folder / SINGLE_FILE).exists():
+        names = set(TensorFile(folder / SINGLE_FILE).tensors)
+    else:
+        names = set(read_index(folder / INDEX_FILE)) if (folder / INDEX_FILE).exists() else set()
+    plain = (name for name in names if not name.endswith(SCALE_SUFFIX) and name + SCALE_SUFFIX not in names)
+    return {place_in_stack(name)[0] for name in plain}
 
 
 def names_checkpoint(name: str) -> bool:
@@ -92,13 +110,18 @@ def model_from_config(config: dict[str, Any], name: str, source: str = "config.j
             f"{key} = {flat[key]!r} asks for sliding-window attention, which is not supported. "
             "Use a model with full attention."
         )
-    if "quantization_config" in config or "quantization_config" in flat:
-        table.refuse("quantised checkpoints cannot be trained. Use the model's bf16 release.")
+    fp8 = fp8_settings(config, source)
     spec = read_model(table, name)
     for key, value in IMPLEMENTED.items():
         if flat.get(key, value) != value:
             table.refuse(f"{key} = {flat[key]!r} is not supported. Use a model with {key} = {value!r}.")
-    return _with_bundled_seq_len(spec)
+    spec = _with_bundled_seq_len(spec)
+    if fp8 is None:
+        return spec
+    listed = fp8.get("modules_to_not_convert") or fp8.get("ignored_layers") or []
+    if not isinstance(listed, list):
+        table.refuse("modules_to_not_convert must be a list of names.")
+    return replace(spec, unquantised=tuple(map(str, listed)))
 
 
 def _window_setting(flat: dict[str, Any]) -> str | None:

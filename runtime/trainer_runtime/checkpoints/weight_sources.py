@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+from functools import partial
 from pathlib import Path
 
 import numpy as np
@@ -11,15 +12,16 @@ from trainer_runtime.checkpoints.manifest import MANIFEST_FILE, SIDE_FOLDER
 from trainer_runtime.checkpoints.reader import Checkpoint, verify_together
 from trainer_runtime.data.vocabulary import find_new_tokens
 from trainer_runtime.errors import UserError
-from trainer_runtime.program import Model
+from trainer_runtime.program import Model, Program
 from trainer_runtime.rank import Rank
 from trainer_runtime.weights.adapters import AdaptedWeights, AdapterChoices
+from trainer_runtime.weights.fp8_checkpoints import SCALE_SUFFIX
 from trainer_runtime.weights.frozen import PartlyFrozenWeights, fill_frozen
 from trainer_runtime.weights.layout import CONFIG_FILE, Weights
-from trainer_runtime.weights.new_rows import WithNewRows, before_growth
+from trainer_runtime.weights.new_rows import ROW_FOR_EACH_TOKEN, WithNewRows, before_growth
 from trainer_runtime.weights.peft_format import ADAPTER_CONFIG_FILE
 from trainer_runtime.weights.pretrained import PretrainedWeights
-from trainer_runtime.weights.shards import fill
+from trainer_runtime.weights.shards import fill_masters
 
 
 def is_checkpoint(folder: Path) -> bool:
@@ -45,6 +47,29 @@ def source_of(weights: Weights) -> Weights:
     if isinstance(weights, AdaptedWeights | PartlyFrozenWeights):
         weights = weights.base
     return weights.source if isinstance(weights, WithNewRows) else weights
+
+
+def describe_widening(program: Program, weights: Weights) -> str | None:
+    """Says so if the source is an FP8 checkpoint that the build does not keep as it is stored."""
+    source = source_of(weights)
+    is_kept = any(tensor.name.endswith(SCALE_SUFFIX) for tensor in program.model.tensors)
+    if is_kept or not (isinstance(source, PretrainedWeights) and source.scales):
+        return None
+    said = "The model is an FP8 checkpoint, and this build widens its weights as it loads them."
+    if program.model.adapters:
+        return f"{said} A build from that checkpoint with --precision bf16 keeps them exactly, in fp8."
+    return f"{said} A model that is trained from it is saved in bf16."
+
+
+def read_into(weights: Weights, name: str, start: int, out: np.ndarray) -> None:
+    """Fills a vector from a tensor: straight from the model's files, where nothing changes it on the way."""
+    holder = weights.holder_of(name) if isinstance(weights, AdaptedWeights) else weights
+    holder = holder.base if isinstance(holder, PartlyFrozenWeights) else holder
+    holder = holder.source if isinstance(holder, WithNewRows) and name not in ROW_FOR_EACH_TOKEN else holder
+    if isinstance(holder, PretrainedWeights):
+        holder.read_into(name, start, out)
+    else:
+        out[...] = weights.read(name, start, start + out.size)
 
 
 def open_weights(folder: Path, model: Model) -> Weights:
@@ -84,7 +109,7 @@ def load_weights(rank: Rank, weights: Weights | Path) -> None:
         load_checkpoint(rank, weights.folder, ["master"])
     else:
         load_frozen(rank, weights)
-        fill(rank, "master", weights.read)
+        fill_masters(rank, partial(read_into, weights))
 
 
 def load_frozen(rank: Rank, weights: Weights) -> None:
@@ -93,6 +118,6 @@ def load_frozen(rank: Rank, weights: Weights) -> None:
     if isinstance(source := source_of(weights), Checkpoint):
         verify_together(rank, source.folder)
     if program.frozen:
-        fill_frozen(rank, weights.read)
+        fill_frozen(rank, partial(read_into, weights))
     if isinstance(weights, AdaptedWeights) and program.ports.adapter_scale and program.model.lora_r:
         rank.write(program.ports.adapter_scale, np.array([weights.alpha / program.model.lora_r], np.float32))

@@ -49,14 +49,19 @@ def require_host_memory(needed: int, who: str, remedy: str = "build a smaller jo
 
 
 def huge_pages(size: int) -> np.ndarray:
-    """Zeroed bytes, all of them in memory, and in huge pages if the kernel has them to give.
-
-    It raises OSError before the machine runs out, even if other processes are taking memory meanwhile.
-    """
+    """Zeroed bytes that take memory only once touched, in huge pages if the kernel has them to give."""
     mapping = mmap.mmap(-1, size, flags=mmap.MAP_PRIVATE | mmap.MAP_ANONYMOUS)
     with suppress(OSError):
         mapping.madvise(mmap.MADV_HUGEPAGE)
-    memory, threads = np.frombuffer(mapping, np.uint8), len(os.sched_getaffinity(0))
+    return np.frombuffer(mapping, np.uint8)
+
+
+def touch_pages(memory: np.ndarray) -> None:
+    """Brings zeroed bytes into memory, from several threads.
+
+    It raises OSError before the machine runs out, even if other processes are taking memory meanwhile.
+    """
+    size, threads = memory.size, len(os.sched_getaffinity(0))
     room = min(size, _GB + threads * TOUCH_BYTES)
 
     def touch(start: int) -> None:
@@ -66,7 +71,6 @@ def huge_pages(size: int) -> np.ndarray:
 
     with ThreadPoolExecutor(threads) as pool:
         list(pool.map(touch, range(0, size, TOUCH_BYTES)))
-    return memory
 
 
 @contextmanager

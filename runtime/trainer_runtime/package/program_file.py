@@ -35,9 +35,13 @@ def require_known_format(version: object) -> None:
 
 
 def loads(text: str) -> Program:
-    document = json.loads(text)
+    try:
+        document = json.loads(text, object_hook=_decode)
+    except (KeyError, TypeError):  # as the records of a later format would give
+        require_known_format(json.loads(text)["format_version"])
+        raise
     require_known_format(document["format_version"])
-    program: Program = _decode(document["program"])
+    program: Program = document["program"]
     return upgrade(program, document["format_version"])
 
 
@@ -53,13 +57,10 @@ def _encode(record: Any) -> dict[str, Any]:
     return {"$": type(record).__name__} | {name: getattr(record, name) for name in record.__slots__}
 
 
-def _decode(value: Any, within_record: bool = True) -> Any:
-    """Rebuilds records. Sequences become tuples, except in a free-form table such as a model's config."""
-    if isinstance(value, list):
-        items = [_decode(item, False) for item in value]
-        return tuple(items) if within_record or any(map(dataclasses.is_dataclass, items[:1])) else items
-    if not isinstance(value, dict):
-        return value
-    record = value.pop("$", None)
-    members = {name: _decode(member, record is not None) for name, member in value.items()}
-    return members if record is None else _CLASSES[record](**members)
+def _decode(members: dict[str, Any]) -> Any:
+    """Rebuilds a record. Its lists become tuples, as in a free-form table do only those of records."""
+    record = members.pop("$", None)
+    for name, member in members.items():
+        if type(member) is list and (record or any(map(dataclasses.is_dataclass, member[:1]))):
+            members[name] = tuple(member)
+    return _CLASSES[record](**members) if record else members

@@ -3,54 +3,42 @@
 from __future__ import annotations
 
 import math
-from collections.abc import Iterable, Iterator
+from collections.abc import Iterator
 from dataclasses import replace
-from itertools import chain, islice, pairwise
-from typing import NamedTuple
+from functools import cache
+from itertools import chain, pairwise
 
 import numpy as np
 
-from trainer_runtime.program import Program
+from trainer_runtime.program import CheckpointTensor, FrozenGroup, Program
 from trainer_runtime.rank import Rank
-from trainer_runtime.system.parallel import map_ahead
+from trainer_runtime.system.parallel import map_ahead, reading_threads
 from trainer_runtime.system.progress import ProgressBar
-from trainer_runtime.tensor import ITEM_BYTES, NUMPY_DTYPES, Tensor
+from trainer_runtime.tensor import NUMPY_DTYPES, Tensor
 from trainer_runtime.weights.layout import Weights, read_stored
-from trainer_runtime.weights.shards import SPAN_ELEMENTS, RangeReader, held_runs
-from trainer_runtime.weights.tensor_files import FLOAT_DTYPES
+from trainer_runtime.weights.shards import SPAN_ELEMENTS, RangeFiller, Run, fill_runs, runs_into
+from trainer_runtime.weights.tensor_files import FLOAT_DTYPES, largest_magnitude
 
 _LARGEST_E4M3 = 448.0
+_LOOK_UP_ELEMENTS = 1 << 17  # at a time, so that NumPy's copy of them as indices stays in the cache
 
 
-class _Run(NamedTuple):
-    """Elements of a tensor, from `first` on, and the part of a frozen group that takes them."""
-
-    name: str
-    first: int
-    place: Tensor
-    expert: int  # which of the group's scales covers them in E4M3
-
-
-def fill_frozen(rank: Rank, read: RangeReader) -> None:
+def fill_frozen(rank: Rank, read_into: RangeFiller) -> None:
     """Loads what this rank holds of the frozen groups. Every rank calls it."""
-    program, runs = rank.program, _held_runs(rank.program, rank.index)
-
-    def read_rounded(run: _Run) -> np.ndarray:
-        name, first, place, _ = run
-        dtype = NUMPY_DTYPES["bf16" if place.dtype == "e4m3" else place.dtype]
-        return read(name, first, first + place.size).astype(dtype, copy=False)
-
-    total = sum(run.place.size * ITEM_BYTES[run.place.dtype] for run in chain(*runs.values()))
-    loaded = map_ahead(read_rounded, chain(*runs.values()))
+    groups = {group.name: group for group in rank.program.frozen}
+    # Each group's runs, with the number of the scale that covers them.
+    runs: dict[str, dict[Run, int]] = {name: {} for name in groups}
+    for tensor in rank.program.model.tensors:
+        if group := groups.get(tensor.group):
+            runs[group.name] |= _runs_by_scale(group, tensor, rank.index * group.sharded)
+    total = sum(run.place.row_bytes for run in chain(*runs.values()))
+    rounded = [(group, group.scale) for group in groups.values() if group.scale]
+    room = np.empty(max((group.weights.size for group, _ in rounded), default=0), NUMPY_DTYPES["bf16"])
     with ProgressBar("Loading the frozen weights", total, rank.index == 0) as progress:
-        for group in program.frozen:
-            parts: Iterable[tuple[_Run, np.ndarray]] = islice(loaded, len(runs[group.name]))
-            if group.scale:
-                parts = _in_e4m3(rank, list(parts), group.scale)
-            for run, values in parts:
-                rank.write(run.place, values)
-                progress.advance(values.nbytes)
-                rank.heartbeat()
+        plain = (run for group in groups.values() if not group.scale for run in runs[group.name])
+        fill_runs(rank, plain, lambda run, out: read_into(run.name, run.first, out), progress)
+        for group, scale_port in rounded:
+            _fill_in_e4m3(rank, group.weights, scale_port, runs[group.name], read_into, room, progress)
 
 
 def e4m3_scale(largest: float) -> float:
@@ -58,44 +46,56 @@ def e4m3_scale(largest: float) -> float:
     return 2.0 ** math.ceil(math.log2(max(largest / _LARGEST_E4M3, 2.0**-126)))
 
 
-def _held_runs(program: Program, rank_index: int) -> dict[str, list[_Run]]:
-    """The runs of frozen weights that a rank holds, by group, in the order of `program.frozen`."""
-    groups = {group.name: group for group in program.frozen}
-    runs: dict[str, list[_Run]] = {name: [] for name in groups}
-    for tensor in program.model.tensors:
-        if not (group := groups.get(tensor.group)):
-            continue
-        per_scale = math.prod(tensor.shape) // (group.scale.size if group.scale else 1)
-        for first, start, stop in held_runs(tensor, group.weights.size, rank_index * group.sharded):
-            cuts = range(start + per_scale - first % per_scale, stop, per_scale)
-            for begin, end in pairwise([start, *cuts, stop]):
-                at, place = first + begin - start, group.weights.columns(begin, end)
-                runs[group.name].append(_Run(tensor.name, at, place, at // per_scale))
-    return runs
+def _runs_by_scale(group: FrozenGroup, tensor: CheckpointTensor, shard: int) -> Iterator[tuple[Run, int]]:
+    """A tensor's runs, cut where one expert's scale gives way to the next, with each one's number."""
+    per_scale = math.prod(tensor.shape) // (group.scale.size if group.scale else 1)
+    for name, first, place in runs_into(group.weights, tensor, shard):
+        for begin, end in pairwise(
+            [0, *range(per_scale - first % per_scale, place.size, per_scale), place.size]
+        ):
+            yield Run(name, first + begin, place.columns(begin, end)), (first + begin) // per_scale
 
 
-def _in_e4m3(
-    rank: Rank, parts: list[tuple[_Run, np.ndarray]], scale_port: Tensor
-) -> Iterator[tuple[_Run, np.ndarray]]:
-    """Rounds a group's bf16 values to the nearest, under scales that all ranks agree on."""
-    # There are few enough bf16 values to round them all, and a look-up is far faster than a conversion.
-    every_value = np.arange(1 << 16, dtype=np.uint16).view(NUMPY_DTYPES["bf16"]).astype(np.float32)
-    largest = [0] * scale_port.size
-    for (run, _), bits in map_ahead(lambda part: int((part[1].view(np.uint16) & 0x7FFF).max()), parts):
-        largest[run.expert] = max(largest[run.expert], bits)
-    scales = [e4m3_scale(float(it)) for it in every_value[np.max(rank.exchange(largest), axis=0)]]
+def _fill_in_e4m3(
+    rank: Rank,
+    weights: Tensor,
+    scale_port: Tensor,
+    runs: dict[Run, int],
+    read_into: RangeFiller,
+    room: np.ndarray,
+    progress: ProgressBar,
+) -> None:
+    """Reads a group into `room` as bf16, and rounds it to the nearest under the ranks' common scales."""
+
+    def held(run: Run) -> np.ndarray:
+        return room[run.place.offset - weights.offset :][: run.place.size]
+
+    def read(run: Run) -> float:
+        read_into(run.name, run.first, held(run))
+        return largest_magnitude(held(run))
+
+    def round_into(run: Run, out: np.ndarray) -> None:
+        table, bits, rounded = tables[runs[run]], held(run).view(np.uint16), out.view(np.uint8)
+        for start in range(0, bits.size, _LOOK_UP_ELEMENTS):
+            part = slice(start, start + _LOOK_UP_ELEMENTS)
+            table.take(bits[part], out=rounded[part], mode="wrap")  # the default mode copies `out`
+
+    largest = [0.0] * scale_port.size
+    for run, magnitude in map_ahead(read, runs, reading_threads(rank.program.job.ranks), ahead=len(runs)):
+        largest[runs[run]] = max(largest[runs[run]], magnitude)
+        rank.heartbeat()
+    scales = [e4m3_scale(magnitude) for magnitude in np.max(rank.exchange(largest), axis=0)]
+    tables = list(map(_e4m3_table, scales))
     rank.write(scale_port, np.array(scales, np.float32))
-    with np.errstate(all="ignore"):
-        tables = {
-            it: (every_value / np.float32(it)).astype(NUMPY_DTYPES["e4m3"]).view(np.uint8) for it in {*scales}
-        }
+    fill_runs(rank, runs, round_into, progress)
 
-    def look_up(part: tuple[_Run, np.ndarray]) -> np.ndarray:
-        run, values = part
-        return tables[scales[run.expert]].take(values.view(np.uint16)).view(NUMPY_DTYPES["e4m3"])
 
-    for (run, _), rounded in map_ahead(look_up, parts):
-        yield run, rounded
+@cache
+@np.errstate(all="ignore")
+def _e4m3_table(scale: float) -> np.ndarray:
+    """The E4M3 bits of every bf16 value over `scale`. A look-up is far faster than a conversion."""
+    every_value = np.arange(1 << 16, dtype=np.uint16).view(NUMPY_DTYPES["bf16"]).astype(np.float32)
+    return (every_value / np.float32(scale)).astype(NUMPY_DTYPES["e4m3"]).view(np.uint8)
 
 
 class PartlyFrozenWeights:

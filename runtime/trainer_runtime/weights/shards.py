@@ -2,23 +2,33 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterable, Iterator
 from dataclasses import dataclass
-from typing import Literal
+from typing import Literal, NamedTuple
 
 import numpy as np
 
 from trainer_runtime.program import CheckpointTensor, ParameterGroup, Program
-from trainer_runtime.rank import Rank
-from trainer_runtime.system.parallel import map_ahead
+from trainer_runtime.rank import FILL_BYTES, Filling, Rank
 from trainer_runtime.system.progress import ProgressBar
+from trainer_runtime.tensor import ITEM_BYTES, Tensor
 from trainer_runtime.weights.tensor_files import CHUNK_BYTES, joined
 
 Part = Literal["master", "first_moment", "second_moment", "gradient"]
 # (tensor name, start, stop) -> float32 values
 RangeReader = Callable[[str, int, int], np.ndarray]
+# (tensor name, start, a vector of any float dtype to fill)
+RangeFiller = Callable[[str, int, np.ndarray], None]
 
 SPAN_ELEMENTS = CHUNK_BYTES // 4
+
+
+class Run(NamedTuple):
+    """Elements of a tensor, from `first` on, and the part of a flat buffer that takes them."""
+
+    name: str
+    first: int
+    place: Tensor
 
 
 @dataclass
@@ -51,7 +61,7 @@ def held_spans(program: Program, rank_index: int) -> list[TensorRange]:
     spans: list[TensorRange] = []
     for tensor in program.trained_tensors:
         group, span = groups[tensor.group], None
-        for position, start, stop in held_runs(tensor, group.master.size, rank_index):
+        for position, start, stop in held_runs(tensor, group.master.size, rank_index, SPAN_ELEMENTS):
             if span is None or span.stop != position or position + stop - start - span.start > SPAN_ELEMENTS:
                 spans.append(span := TensorRange(tensor.name, position, position, group, []))
             span.runs.append((start, stop))
@@ -59,22 +69,45 @@ def held_spans(program: Program, rank_index: int) -> list[TensorRange]:
     return spans
 
 
-def fill(rank: Rank, part: Part, read: RangeReader) -> None:
-    """Reads only what this rank holds, from several threads. Padding stays zero."""
-    spans, ranks = held_spans(rank.program, rank.index), rank.program.job.ranks
-    with ProgressBar(
-        "Loading, as fp32", sum(span.nbytes for span in spans), rank.index == 0, ranks
-    ) as progress:
-        for span, values in map_ahead(lambda it: read(it.name, it.start, it.stop), spans):
-            span.write(rank, part, values)
-            progress.advance(span.nbytes)
-            rank.heartbeat()
+def fill_masters(rank: Rank, read_into: RangeFiller) -> None:
+    """Loads what this rank holds of the trained weights. Padding stays zero."""
+    program = rank.program
+    masters = {group.name: group.master for group in program.groups}
+    runs = [run for it in program.trained_tensors for run in runs_into(masters[it.group], it, rank.index)]
+    total = sum(run.place.row_bytes for run in runs)
+    with ProgressBar("Loading, as fp32", total, rank.index == 0, program.job.ranks) as progress:
+        fill_runs(rank, runs, lambda run, out: read_into(run.name, run.first, out), progress)
 
 
-def held_runs(tensor: CheckpointTensor, shard_size: int, rank_index: int) -> Iterator[tuple[int, int, int]]:
+def fill_runs(
+    rank: Rank, runs: Iterable[Run], make: Callable[[Run, np.ndarray], None], progress: ProgressBar
+) -> None:
+    """Writes each run with the values that `make` puts in place, from several threads."""
+
+    def filling(run: Run) -> Filling:
+        def put(out: np.ndarray) -> None:
+            make(run, out)
+            progress.advance(out.nbytes)
+
+        return run.place, put
+
+    rank.fill(map(filling, runs))
+
+
+def runs_into(shard: Tensor, tensor: CheckpointTensor, shard_index: int) -> Iterator[Run]:
+    """What a shard holds of a tensor, in runs that `Rank.fill` takes."""
+    for first, start, stop in held_runs(
+        tensor, shard.size, shard_index, FILL_BYTES // ITEM_BYTES[shard.dtype]
+    ):
+        yield Run(tensor.name, first, shard.columns(start, stop))
+
+
+def held_runs(
+    tensor: CheckpointTensor, shard_size: int, rank_index: int, longest: int
+) -> Iterator[tuple[int, int, int]]:
     """(position in the tensor, start in the shard, stop in the shard), in the tensor's order."""
     for piece in sorted(tensor.pieces, key=lambda piece: piece.tensor_start):
         first = piece.group_start - rank_index * shard_size
         end = min(first + piece.length, shard_size)
-        for start in range(max(first, 0), end, SPAN_ELEMENTS):
-            yield piece.tensor_start + start - first, start, min(start + SPAN_ELEMENTS, end)
+        for start in range(max(first, 0), end, longest):
+            yield piece.tensor_start + start - first, start, min(start + longest, end)

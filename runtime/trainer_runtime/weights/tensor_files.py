@@ -8,7 +8,6 @@ import re
 import weakref
 from collections.abc import Iterable, Iterator
 from dataclasses import dataclass
-from functools import cached_property
 from pathlib import Path
 
 import ml_dtypes
@@ -19,6 +18,7 @@ from trainer_runtime.errors import UserError
 
 # The dtypes that float32 holds exactly, which are those that can be trained.
 FLOAT_DTYPES = {"BF16": np.dtype(ml_dtypes.bfloat16), "F16": np.dtype("<f2"), "F32": np.dtype("<f4")}
+E4M3 = "F8_E4M3"
 # The most that one reader moves at a time.
 CHUNK_BYTES = 16 << 20
 
@@ -37,11 +37,6 @@ _DTYPES = {
     **{f"I{bits}": (f"int{bits}", bits) for bits in (8, 16, 32, 64)},
     **{f"U{bits}": (f"uint{bits}", bits) for bits in (8, 16, 32, 64)},
 }
-_NOT_IN_NUMPY = ("F4", "F8")
-# The package maps a file into memory, where every page that was read stays until the file is opened anew.
-_MAPPED_BYTES = 64 << 20
-_SCRATCH_BYTES = 64 << 10
-_LARGE_MATRIX = 1 << 16  # elements
 
 
 @dataclass(frozen=True)
@@ -63,6 +58,21 @@ def tensor_header(name: str, dtype: str, shape: tuple[int, ...]) -> TensorHeader
 def joined(ranges: list[np.ndarray]) -> np.ndarray:
     """The ranges end to end, with no copy of a single one."""
     return ranges[0] if len(ranges) == 1 else np.concatenate(ranges)
+
+
+def largest_magnitude(values: np.ndarray) -> float:
+    """The largest of the floats' absolute values, or NaN. Their bits are compared, which is far faster."""
+    signed, unsigned = (values.view(f"{kind}{values.itemsize}") for kind in "iu")
+    bits = max(signed.max(initial=0), unsigned.max(initial=0) & np.iinfo(signed.dtype).max)
+    return float(np.array(bits, unsigned.dtype).view(values.dtype))
+
+
+def convert_into(out: np.ndarray, values: np.ndarray) -> None:
+    """Copies floats into an array of any float dtype. bf16 is widened by a shift, which is far faster."""
+    if (values.dtype, out.dtype) == (FLOAT_DTYPES["BF16"], FLOAT_DTYPES["F32"]):
+        np.left_shift(values.view(np.uint16), 16, out=out.view(np.uint32), dtype=np.uint32)
+    else:
+        out[...] = values
 
 
 def write_tensor_file(
@@ -109,11 +119,13 @@ class TensorFile:
             raise UserError(f"{path} is a Git LFS pointer, not the weights. Run `git lfs pull` there.")
         status = os.fstat(self._descriptor)
         self._size, self._modified = status.st_size, status.st_mtime_ns
-        self._open_path = Path(f"/dev/fd/{self._descriptor}")
-        self._map_anew()
-        metadata = self._file.metadata()  # whose keys come in another order each time
+        try:
+            file = safetensors.safe_open(f"/dev/fd/{self._descriptor}", "numpy")
+        except safetensors.SafetensorError as error:
+            raise self._damaged(f"is truncated, damaged or not a safetensors file ({error})") from error
+        metadata = file.metadata()  # whose keys come in another order each time
         self.metadata: dict[str, str] | None = metadata and dict(sorted(metadata.items()))
-        self.tensors = {name: self._header(name) for name in self._file.offset_keys()}  # in the file's order
+        self.tensors = {name: self._header(file, name) for name in file.offset_keys()}  # in the file's order
         self.header_bytes = offset = self._size - sum(tensor.nbytes for tensor in self.tensors.values())
         self._offsets: dict[str, int] = {}
         for name, tensor in self.tensors.items():  # the format allows no gaps
@@ -127,72 +139,34 @@ class TensorFile:
         """A range of the flattened tensor, as float32."""
         return self.read_stored(name, start, stop).astype(np.float32, copy=False)
 
+    def read_stored(self, name: str, start: int, stop: int) -> np.ndarray:
+        """A range of a flattened tensor of floats, in its own dtype."""
+        values = np.empty(stop - start, FLOAT_DTYPES[self.tensors[name].dtype])
+        self.read_into(name, start * values.itemsize, values)
+        return values
+
     def read_bytes(self, name: str, limit: int | None = None) -> Iterator[bytes]:
         """The tensor's bytes, or the first `limit` of them, in chunks."""
-        tensor = self.tensors[name]
-        nbytes = tensor.nbytes if limit is None else min(limit, tensor.nbytes)
-        if tensor.dtype.startswith(_NOT_IN_NUMPY):
-            yield self._narrow_floats[name][:nbytes]
-            return
-        item_bytes = _DTYPES[tensor.dtype][1] // 8
-        count, step = math.ceil(nbytes / item_bytes), math.ceil(CHUNK_BYTES / item_bytes)
-        for start in range(0, count, step):
-            values = self.read_stored(name, start, min(start + step, count))
-            yield values.tobytes()[: nbytes - start * item_bytes]
+        nbytes = self.tensors[name].nbytes if limit is None else min(limit, self.tensors[name].nbytes)
+        for start in range(0, nbytes, CHUNK_BYTES):
+            self.read_into(name, start, chunk := np.empty(min(CHUNK_BYTES, nbytes - start), np.uint8))
+            yield chunk.tobytes()
 
-    def read_stored(self, name: str, start: int, stop: int) -> np.ndarray:
-        """A range of the flattened tensor, in its own dtype. The package reads whole rows."""
-        tensor = self.tensors[name]
-        if not tensor.shape or start == stop:
-            return np.asarray(self._file.get_tensor(name)).ravel()[start:stop]
-        matrix = tensor.size // tensor.shape[0]
-        if len(tensor.shape) != 3 or matrix < _LARGE_MATRIX:
-            return self._read_rows(tensor, (), start, stop)
-        # In a stack of experts, a row of the tensor would be a whole expert.
-        experts = range(start // matrix, math.ceil(stop / matrix))
-        spans = ((it, max(start - it * matrix, 0), min(stop - it * matrix, matrix)) for it in experts)
-        return joined([self._read_rows(tensor, (expert,), first, end) for expert, first, end in spans])
+    def read_into(self, name: str, start: int, out: np.ndarray) -> None:
+        """Fills a vector with the tensor's bytes, from byte `start` on.
 
-    def _read_rows(self, tensor: TensorHeader, expert: tuple[int, ...], start: int, stop: int) -> np.ndarray:
-        """A range of the tensor, or of its matrix for one expert."""
-        height, *row = tensor.shape[len(expert) :]
-        row_size = math.prod(row)
-        row_bytes = tensor.nbytes * row_size // tensor.size
-        first, end = start // row_size, math.ceil(stop / row_size)
-        above = sum(expert) * height + first
-        self._page_in(self._offsets[tensor.name] + above * row_bytes, (end - first) * row_bytes)
-        rows: np.ndarray = self._file.get_slice(tensor.name)[(*expert, slice(first, end))]
-        self._mapped_bytes += rows.nbytes
-        if self._mapped_bytes > _MAPPED_BYTES:
-            self._map_anew()
-        return rows.ravel()[start - first * row_size : stop - first * row_size]
-
-    @cached_property
-    def _narrow_floats(self) -> dict[str, bytes]:
-        """The bytes of tensors whose dtypes NumPy lacks, which safetensors gives only from a whole file."""
-        tensors = safetensors.deserialize(self._open_path.read_bytes())
-        return {name: bytes(it["data"]) for name, it in tensors if it["dtype"].startswith(_NOT_IN_NUMPY)}
-
-    def _page_in(self, offset: int, count: int) -> None:
-        """Brings a range into the page cache with large reads, which other threads can work beside.
-
-        Through its mapping the package would fetch page by page with the GIL held, and die of any I/O error.
+        The package would copy them from a mapping, page by page with the GIL held, and die of an I/O error.
         """
-        if os.fstat(self._descriptor).st_size != self._size:
-            raise self._damaged("has changed since it was opened")
-        scratch = bytearray(min(count, _SCRATCH_BYTES))
-        for done in range(0, count, CHUNK_BYTES):
-            repeats = math.ceil(min(count - done, CHUNK_BYTES) / len(scratch))
-            os.preadv(self._descriptor, [scratch] * repeats, offset + done)
+        assert 0 <= start <= self.tensors[name].nbytes - out.nbytes, (name, start, out.nbytes)
+        rest, offset = out.view(np.uint8).data, self._offsets[name] + start
+        while rest:
+            count = os.preadv(self._descriptor, [rest], offset)
+            if not count or os.fstat(self._descriptor).st_size != self._size:
+                raise self._damaged("has changed since it was opened")
+            rest, offset = rest[count:], offset + count
 
-    def _map_anew(self) -> None:
-        try:
-            self._file, self._mapped_bytes = safetensors.safe_open(self._open_path, "numpy"), 0
-        except safetensors.SafetensorError as error:
-            raise self._damaged(f"is truncated, damaged or not a safetensors file ({error})") from error
-
-    def _header(self, name: str) -> TensorHeader:
-        stored = self._file.get_slice(name)
+    def _header(self, file: safetensors.safe_open, name: str) -> TensorHeader:
+        stored = file.get_slice(name)
         if (dtype := stored.get_dtype()) not in _DTYPES:
             raise UserError(f"{self.path} stores {name} as {dtype}, which cannot be exported. Convert it.")
         return tensor_header(name, dtype, tuple(stored.get_shape()))

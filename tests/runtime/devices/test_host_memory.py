@@ -3,7 +3,7 @@
 import pytest
 
 from trainer_runtime.devices import host_memory
-from trainer_runtime.devices.host_memory import TOUCH_BYTES, huge_pages, spare_host_memory
+from trainer_runtime.devices.host_memory import TOUCH_BYTES, huge_pages, spare_host_memory, touch_pages
 
 GB = 10**9
 
@@ -48,4 +48,4 @@ def test_touching_stops_when_others_take_the_memory_meanwhile(monkeypatch):
     free = iter([100 * GB])
     monkeypatch.setattr(host_memory, "free_host_bytes", lambda: next(free, 1000))
     with pytest.raises(OSError, match="would be left"):
-        huge_pages(2 * TOUCH_BYTES)
+        touch_pages(huge_pages(2 * TOUCH_BYTES))

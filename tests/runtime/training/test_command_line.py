@@ -59,7 +59,7 @@ def test_flags_may_have_underscores_and_other_tools_names(job):
 
 
 def test_a_dry_run_forecasts_and_neither_loads_nor_writes(job, monkeypatch):
-    monkeypatch.delattr(PretrainedWeights, "read")
+    monkeypatch.delattr(PretrainedWeights, "read_into")
     result = trainer(gpus="2xcpu").run("train", **job, num_train_epochs=4, dry_run=True).succeeded()
     for pattern in ("in 12 rows", r"Updates: +24\b", r"Time: +\S+ s predicted", r"Disk: +\S+ kB needed"):
         assert re.search(pattern, result.stdout), result.stdout

@@ -1,6 +1,5 @@
 """Experts that are stored stacked, and one by one: either gives the same run, and is exported as it came."""
 
-import os
 from unittest.mock import ANY
 
 import numpy as np
@@ -23,7 +22,6 @@ from tests.support.trainers import (
 )
 from trainer_runtime.checkpoints.weight_sources import open_weights
 from trainer_runtime.errors import UserError
-from trainer_runtime.weights.tensor_files import TensorFile
 
 EXPERTS = "model.layers.0.mlp.experts"
 
@@ -126,17 +124,3 @@ def test_experts_that_do_not_make_the_stack_are_refused(tmp_path, changes, messa
     write_source(tmp_path, MIXTURE, {name: it for name, it in tensors.items() if it is not None})
     with pytest.raises(UserError, match=message):
         open_weights(tmp_path, trainer(MIXTURE).program.model)
-
-
-def test_a_range_of_a_stack_is_read_by_rows_and_not_by_whole_experts(tmp_path, monkeypatch):
-    stack = np.arange(3 * 512 * 128, dtype="f4").reshape(3, 512, 128)
-    safetensors.numpy.save_file({"stack": stack}, tmp_path / "file")
-    file, offsets = TensorFile(tmp_path / "file"), []
-
-    def note(descriptor, buffers, offset):
-        offsets.extend(range(offset, offset + sum(map(len, buffers))))
-
-    monkeypatch.setattr(os, "preadv", note)
-    start, stop = 2 * 512 * 128 - 130, 2 * 512 * 128 + 5
-    assert np.array_equal(file.read_floats("stack", start, stop), stack.ravel()[start:stop])
-    assert offsets == list(range(file.header_bytes + 4 * (start - 126), file.header_bytes + 4 * (stop + 123)))

@@ -107,7 +107,9 @@ def test_any_damage_to_a_header_is_harmless_or_a_message(tmp_path):
 
 
 def test_a_rank_reads_only_its_own_slices(tmp_path, monkeypatch):
-    job, read, ranges = small_job(tmp_path), PretrainedWeights.read, []
-    monkeypatch.setattr(PretrainedWeights, "read", lambda *call: ranges.append(call[1:]) or read(*call))
+    job, read, sizes = small_job(tmp_path), PretrainedWeights.read_into, []
+    monkeypatch.setattr(
+        PretrainedWeights, "read_into", lambda *call: sizes.append(call[-1].size) or read(*call)
+    )
     trainer(gpus="4xcpu").run("eval", model=job["model"], data=job["data"]).succeeded()
-    assert sum(stop - start for _, start, stop in ranges) == sum(v.size for v in random_tensors().values())
+    assert sum(sizes) == sum(v.size for v in random_tensors().values())

@@ -37,8 +37,7 @@ def test_a_file_of_the_package_is_copied_byte_for_byte_whatever_its_dtypes(tmp_p
     assert (tmp_path / "copy").read_bytes() == (tmp_path / "source").read_bytes()
 
 
-def test_every_range_is_read_even_after_the_file_is_deleted(tmp_path, monkeypatch):
-    monkeypatch.setattr(tensor_files, "_MAPPED_BYTES", 20)
+def test_every_range_is_read_even_after_the_file_is_deleted(tmp_path):
     values = np.arange(24, dtype=np.float16)
     safetensors.numpy.save_file({"a": values.reshape(4, 3, 2)}, tmp_path / "file")
     file = TensorFile(tmp_path / "file")

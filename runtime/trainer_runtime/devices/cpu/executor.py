@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import time
-from collections.abc import Sequence
+from collections.abc import Iterable, Sequence
 from typing import Any
 
 import numpy as np
@@ -13,7 +13,8 @@ from trainer_runtime.devices.cpu.debug import WorstCaseExecution
 from trainer_runtime.devices.peers import Peers
 from trainer_runtime.errors import UserError
 from trainer_runtime.program import Collective, Compute, Entry, Instruction, Program, Transfer
-from trainer_runtime.rank import References, check_values
+from trainer_runtime.rank import Filling, References, check_values
+from trainer_runtime.system.parallel import map_ahead, reading_threads
 from trainer_runtime.tensor import NUMPY_DTYPES, Tensor
 
 
@@ -42,6 +43,10 @@ class CpuRank:
     def write(self, tensor: Tensor, values: np.ndarray) -> None:
         self._view(tensor)[...] = check_values(tensor, values)
         self._peers.advance()
+
+    def fill(self, fillings: Iterable[Filling]) -> None:
+        for _ in map_ahead(lambda it: it[1](self._view(it[0])), fillings, reading_threads(self._peers.size)):
+            self._peers.advance()
 
     def run(self, entry: Entry) -> None:
         instructions, started = self.program.entries[entry], time.perf_counter()

@@ -5,7 +5,7 @@ from __future__ import annotations
 import itertools
 import json
 import time
-from collections.abc import Callable
+from collections.abc import Callable, Iterable
 from functools import partial
 from pathlib import Path
 from typing import Any
@@ -21,7 +21,8 @@ from trainer_runtime.devices.cuda.gpu import Gpu
 from trainer_runtime.devices.cuda.staging import Staging
 from trainer_runtime.devices.peers import Peers
 from trainer_runtime.program import STREAMS, Collective, Copy, Entry, Gemm, Program, RaggedAttention
-from trainer_runtime.rank import check_values
+from trainer_runtime.rank import Filling, check_values
+from trainer_runtime.system.parallel import reading_threads
 from trainer_runtime.tensor import Tensor
 
 # Enough to keep the GPU fed, and few enough that the host waits here, where it can see faults.
@@ -45,13 +46,32 @@ class GpuRank:
         self._gpu, self._peers = gpu, peers
         gpu.require_architecture(program.job)
         device = gpu.allocate(program.arena_bytes["device"])
-        host = gpu.allocate_pinned(program.arena_bytes.get("host", 0))
-        self.binder = Binder(gpu, {"device": device, "host": host.ctypes.data}, program.algorithms)
+        with gpu.pinning(program.arena_bytes.get("host", 0)) as host:
+            self.binder = Binder(gpu, {"device": device, "host": host.ctypes.data}, program.algorithms)
+            self._load(package, host)
+            self._connect(connect)
+        self._replays: dict[Entry, BoundCall] = {}
+        if graphs and self._transport.replayable:
+            self._replays = {
+                entry: gpu.capture(s.issue, self._stream, s.attach) for entry, s in self._schedules.items()
+            }
+        call(cu.cuMemsetD8Async, device, 0, program.arena_bytes["device"], self._stream)
+
+    def _load(self, package: Path, host: np.ndarray) -> None:
+        """Loads the kernels, ours and the libraries', and makes the streams and the staging ring."""
+        gpu, program, peers = self._gpu, self.program, self._peers
         for kernel in program.kernels:
             self.binder.load(kernel, package / "kernels" / f"{kernel.name}.cubin")
         self._streams = {name: gpu.new_stream(urgent=name in ("collective", "exchange")) for name in STREAMS}
         self._stream = self._streams["compute"]
-        self._staging = Staging(self.binder, self._stream, self._wait)
+        self._staging = Staging(
+            self.binder,
+            self._stream,
+            self._wait,
+            host,
+            reading_threads(peers.size),
+            program.arena_bytes["device"],
+        )
         self._finished = [gpu.new_event() for _ in range(ENTRIES_IN_FLIGHT)]
         self._entries_queued = 0
         self._targets = program.job.seq_len  # how many the row in the ports has, or more
@@ -66,6 +86,9 @@ class GpuRank:
             with peers.waiting():  # so that a kernel that hangs meets the timeout
                 self.binder.attentions.warm_up(attention)
 
+    def _connect(self, connect: Callable[[Binder], GpuTransport]) -> None:
+        """Joins the other ranks, and binds the entry points."""
+        program, peers = self.program, self._peers
         self._transport = connect(self.binder)
         self._mailbox = None
         if (mail := self._transport.mail) is not None:
@@ -76,12 +99,6 @@ class GpuRank:
             )
             for entry, items in program.entries.items()
         }
-        self._replays: dict[Entry, BoundCall] = {}
-        if graphs and self._transport.replayable:
-            self._replays = {
-                entry: gpu.capture(s.issue, self._stream, s.attach) for entry, s in self._schedules.items()
-            }
-        call(cu.cuMemsetD8Async, device, 0, program.arena_bytes["device"], self._stream)
 
     @property
     def allocated_bytes(self) -> int:
@@ -92,6 +109,9 @@ class GpuRank:
         if tensor.buffer == (port := self.program.ports.targets).buffer:
             self._targets = int((values >= 0).sum()) if tensor == port else port.size
         self._peers.advance()
+
+    def fill(self, fillings: Iterable[Filling]) -> None:
+        self._staging.fill(fillings, self._peers.advance)
 
     def run(self, entry: Entry) -> None:
         finished = self._finished[self._entries_queued % ENTRIES_IN_FLIGHT]

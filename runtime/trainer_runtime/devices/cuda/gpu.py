@@ -4,8 +4,9 @@ from __future__ import annotations
 
 import re
 import struct
-from collections.abc import Callable, Sequence
-from contextlib import ExitStack
+from collections.abc import Callable, Iterator, Sequence
+from concurrent.futures import ThreadPoolExecutor
+from contextlib import ExitStack, contextmanager
 from pathlib import Path
 from typing import Any
 
@@ -21,7 +22,7 @@ from trainer_runtime.devices.cuda.driver import (
     cu,
     seconds_between,
 )
-from trainer_runtime.devices.host_memory import huge_pages, near_device, require_host_memory
+from trainer_runtime.devices.host_memory import huge_pages, near_device, require_host_memory, touch_pages
 from trainer_runtime.errors import UserError
 from trainer_runtime.program import Job, Kernel
 from trainer_runtime.system.progress import ProgressBar
@@ -30,6 +31,7 @@ from trainer_runtime.system.terminal_text import format_size
 # Driver 580 cannot register 512 GiB or more in one call.
 PINNED_PIECE_BYTES = 256 << 30
 
+_LESS_HOST_MEMORY = "build with a smaller --host-memory"
 _Attribute = cu.CUdevice_attribute
 _ELF_HEADER = struct.Struct("<32xQQ6xHHHH2x")  # where its two tables lie, and their sizes
 
@@ -54,10 +56,10 @@ class Gpu(ExitStack):
         self.multiprocessors = self._attribute(_Attribute.CU_DEVICE_ATTRIBUTE_MULTIPROCESSOR_COUNT)
         self.shared_bytes = self._attribute(_Attribute.CU_DEVICE_ATTRIBUTE_MAX_SHARED_MEMORY_PER_BLOCK_OPTIN)
         self.total_bytes: int = call(cu.cuDeviceTotalMem, self._device)
-        context = call(cu.cuDevicePrimaryCtxRetain, self._device)
+        self._context = call(cu.cuDevicePrimaryCtxRetain, self._device)
         # Releases go unchecked: after a fault they all fail, and the fault is what matters.
         self.callback(cu.cuDevicePrimaryCtxRelease, self._device)
-        call(cu.cuCtxSetCurrent, context)
+        call(cu.cuCtxSetCurrent, self._context)
 
     def require_architecture(self, job: Job) -> None:
         """Refuses a GPU that cannot run the job's CUBINs."""
@@ -87,23 +89,35 @@ class Gpu(ExitStack):
         return int(address)
 
     def allocate_pinned(self, size: int) -> np.ndarray:
-        """Page-locked zeros. Huge pages pin six times as fast as cuMemHostAlloc's, and copy faster."""
-        remedy = "build with a smaller --host-memory"
-        require_host_memory(size, f"GPU {self.ordinal}", remedy)
-        try:
-            with ProgressBar(f"Pinning {format_size(size)} of host memory", shown=self.ordinal == 0):
-                with near_device(self.pci_address):
-                    memory = huge_pages(max(size, 1))
-                pieces = np.split(memory, range(PINNED_PIECE_BYTES, size, PINNED_PIECE_BYTES))
-                for piece in pieces:
-                    self._pin(piece)
-        except (OSError, CudaError) as error:
-            cause = error.status.name if isinstance(error, CudaError) else error.strerror
-            raise UserError(
-                f"Cannot pin {format_size(size)} of host memory ({cause}). Free some, or {remedy}."
-            ) from error
+        """Page-locked zeros."""
+        with self.pinning(size) as memory:
+            return memory
+
+    @contextmanager
+    def pinning(self, size: int) -> Iterator[np.ndarray]:
+        """Gives zeros that another thread page-locks meanwhile. Until the end, only their address is of use.
+
+        Huge pages pin six times as fast as cuMemHostAlloc's, and copy faster.
+        """
+        require_host_memory(size, f"GPU {self.ordinal}", _LESS_HOST_MEMORY)
+        with _explaining_failure_to_pin(size):
+            memory = huge_pages(max(size, 1))
+        pieces = np.split(memory, range(PINNED_PIECE_BYTES, size, PINNED_PIECE_BYTES))
         self.pinned_seams += [piece.ctypes.data for piece in pieces[1:]]
-        return memory[:size]
+
+        def pin() -> None:
+            call(cu.cuCtxSetCurrent, self._context)
+            with near_device(self.pci_address):
+                touch_pages(memory)
+            for piece in pieces:
+                self._pin(piece)
+
+        with ThreadPoolExecutor(1) as pool:
+            pinned = pool.submit(pin)
+            yield memory[:size]
+            task = f"Pinning {format_size(size)} of host memory"
+            with _explaining_failure_to_pin(size), ProgressBar(task, shown=self.ordinal == 0):
+                pinned.result()
 
     def new_stream(self, urgent: bool = False) -> Stream:
         """Makes a stream. An urgent one's blocks take the next free multiprocessor, ahead of others'."""
@@ -197,6 +211,17 @@ class Gpu(ExitStack):
     def _own(self, handle: Any, release: Callable[[Any], object]) -> Any:
         self.callback(release, handle)
         return handle
+
+
+@contextmanager
+def _explaining_failure_to_pin(size: int) -> Iterator[None]:
+    try:
+        yield
+    except (OSError, CudaError) as error:
+        cause = error.status.name if isinstance(error, CudaError) else error.strerror
+        raise UserError(
+            f"Cannot pin {format_size(size)} of host memory ({cause}). Free some, or {_LESS_HOST_MEMORY}."
+        ) from error
 
 
 def require_gpus(needed: int) -> None:

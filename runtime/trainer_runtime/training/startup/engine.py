@@ -147,6 +147,7 @@ def _check_same_run(folder: Path, before: Recipe, now: Recipe) -> None:
 
 def _load(origin: Origin, recipe: Recipe, resume: Path | None, rank: Rank) -> Start:
     weights: Weights = origin.open_weights(rank.program)
+    (load_frozen if resume else load_weights)(rank, weights)
     recipe = recipe | source_model.describe_provenance(rank, origin, weights)
     reference = weights.start.read if isinstance(weights, AdaptedWeights) and weights.start else None
     applied = 0
@@ -154,12 +155,9 @@ def _load(origin: Origin, recipe: Recipe, resume: Path | None, rank: Rank) -> St
         checkpoint = Checkpoint(resume)
         _check_same_run(resume, checkpoint.manifest.recipe, recipe)
         load_checkpoint(rank, resume)
-        load_frozen(rank, weights)
         applied = checkpoint.manifest.progress["applied"]
         if checkpoint.manifest.remembered.get("has_reference"):
             reference = partial(checkpoint.read, part="reference")
-    else:
-        load_weights(rank, weights)
     source = source_of(weights)
     if weights.layout.carried and not origin.hub_id:  # others may overwrite a folder, but not the hub's cache
         weights = WithPrivateShare(rank, weights)

@@ -124,10 +124,17 @@ def start_up(rank: Rank, run: Run, console: Console, resources: ExitStack) -> St
     """
     weights = run.open_weights(rank.program)
     on_first_rank(rank, lambda: output_setup.claim(run, resources))
-    recipe = run.recipe(rank.program, weights) | source_model.describe_provenance(rank, run, weights)
-    start = _resume(rank, run, weights, recipe, console) if run.options.resume else None
-    if start is None:
+    resumes = run.options.resume and bool(on_first_rank(rank, run.output.checkpoint_steps))
+    if not resumes:
+        if run.options.resume:
+            console.say(f"There is no checkpoint in {run.output.path}: starting from the beginning.")
         load_weights(rank, weights)
+    elif rank.program.frozen and not run.source_is_own_checkpoint:
+        load_frozen(rank, weights)
+    recipe = run.recipe(rank.program, weights) | source_model.describe_provenance(rank, run, weights)
+    if resumes:
+        start = _resume(rank, run, weights, recipe, console)
+    else:
         start = StartingPoint(weights, Progress(), resumed=False, recipe=recipe)
     start.weights = source_model.detach(rank, run, start.weights, resources)
     rank.exchange("loaded")
@@ -141,11 +148,9 @@ def start_up(rank: Rank, run: Run, console: Console, resources: ExitStack) -> St
     return start
 
 
-def _resume(rank: Rank, run: Run, weights: Weights, recipe: Recipe, console: Console) -> StartingPoint | None:
+def _resume(rank: Rank, run: Run, weights: Weights, recipe: Recipe, console: Console) -> StartingPoint:
     manifest = resuming.restore_newest(rank, run.output, recipe, console)
-    if manifest is None:
-        console.say(f"There is no checkpoint in {run.output.path}: starting from the beginning.")
-        return None
+    assert manifest, "the folder is locked, and had a checkpoint"
     progress = Progress(**manifest.progress)
     folder = run.output.checkpoint(progress.step)
     console.say(f"Resuming from {folder}")
@@ -155,6 +160,5 @@ def _resume(rank: Rank, run: Run, weights: Weights, recipe: Recipe, console: Con
         weights = Checkpoint(folder)  # the one that was chosen earlier may have proved damaged
         if rank.program.frozen:
             weights = PartlyFrozenWeights(open_weights(folder, rank.program.model), rank.program)
-    if rank.program.frozen:
-        load_frozen(rank, weights)
+            load_frozen(rank, weights)
     return StartingPoint(weights, progress, resumed=True, recipe=recipe)

@@ -102,14 +102,16 @@ def describe_source(
 
 
 def describe_provenance(rank: Rank, run: Origin, weights: Weights) -> dict[str, Any]:
-    """What checkpoints record of the source: a checksum of its weights, which the ranks read together."""
+    """What checkpoints record of the source: a checksum of its weights.
+
+    Every rank calls it, after loading, which has read most of them.
+    """
     source = source_of(weights)
     if isinstance(source, Checkpoint) and run.source_is_own_checkpoint:
         return {key: it for key, it in source.manifest.recipe.items() if key == "model_checksum"}
     if not isinstance(source, PretrainedWeights):  # the fingerprint of any other kind covers every value
         return {}
-    shares = rank.exchange(source.checksum(rank.index, rank.program.job.ranks, rank.heartbeat))
-    checksum = f"{sum(shares):x}"
+    checksum = f"{source.checksum(rank):x}"
     if isinstance(weights, AdaptedWeights):
         weights.record_checksum(checksum)
     return {"model_checksum": checksum}

@@ -1,6 +1,8 @@
 """The GPU executor's own logic, and what it refuses, against a fake driver."""
 
+import time
 from dataclasses import replace
+from functools import partial
 from itertools import accumulate, pairwise
 
 import numpy as np
@@ -93,6 +95,29 @@ def test_nothing_overwrites_a_fetch_in_the_ring(driver, package, monkeypatch, si
 
     (results,) = host(folder, replace(program, arena_bytes={"device": 8192, "host": 256}), worker)
     assert [result.tolist() for result in results] == [list(range(*span)) for span in spans]
+
+
+def test_threads_fill_both_arenas_through_a_ring_that_comes_round(driver, package, monkeypatch):
+    monkeypatch.setattr("trainer_runtime.devices.cuda.staging.BLOCK_BYTES", 512)
+    folder, program = package(1)
+    rng, values = np.random.default_rng(0), np.arange(8192, dtype=np.int32)
+    wholes = [Tensor(arena, 4096, "i32", values.shape, values.size) for arena in ("device", "host")]
+    edges = [0, *np.cumsum(rng.choice([1, 70, 128], 100)).tolist()]
+
+    def put(start, delay, out):
+        time.sleep(delay)
+        out[...] = values[start : start + out.size]
+
+    def worker(rank):
+        rank.fill(
+            (whole.columns(start, stop), partial(put, start, rng.choice([0, 0.002])))
+            for whole in wholes
+            for start, stop in pairwise(edges)
+        )
+        return [rank.read(whole.columns(0, edges[-1])).tolist() for whole in wholes]
+
+    (results,) = host(folder, replace(program, arena_bytes={"device": 40960, "host": 40960}), worker)
+    assert results == [list(range(edges[-1]))] * 2
 
 
 def test_a_small_fetch_does_not_wait(driver, package):
