@@ -1,154 +1,195 @@
-"""Times each stage of a real run on a full-size folder of random weights, through a kill and a resume.
+"""Times the starts and resumes of a real run on a full-size folder of random weights, beside dd.
 
-MODEL is a folder with a config.json and a tokenizer. Unless it has weights, they are written there first:
-the text model's, or with --tensors the whole published list, which maps each name to its "shape", "dtype"
-and "shard". FLAGS go to `trainer-compiler train`, and must include --data. Prints a table, then one line of
-JSON.
+MODEL gives only the sizes. Its weights and some data are written into --folder while the trainer is built.
+The run is killed twice and resumed to its end, and each start is timed up to the end of its first update,
+with a warm page cache and with a cold one. FLAGS go to `trainer-compiler train`. Prints where the time went,
+and then one line of JSON.
 
 \b
-    python -m benchmarks.whole_job MODEL --output-dir out --data chats.jsonl --lora-r 32 --seq-len 8192
+    python -m benchmarks.whole_job qwen3.8-27b --folder job --lora-r 32 --seq-len 8192 --memory-budget 22.5GB
 """
 
 import json
 import os
+import shlex
+import shutil
 import signal
 import subprocess
 import sys
 import time
 from collections import defaultdict
+from collections.abc import Sequence
 from concurrent.futures import ThreadPoolExecutor
+from dataclasses import dataclass
 from pathlib import Path
 
 import click
 import numpy as np
 
+from benchmarks.disk import BLOCK_BYTES, evict, files_in, timed
 from benchmarks.processes import as_flags, print_table
-from trainer_compiler.models import define
+from benchmarks.random_folder import write_config, write_weights
 from trainer_compiler.spec import load_model
 from trainer_runtime.errors import UserError
-from trainer_runtime.program import CheckpointTensor, Model
 from trainer_runtime.system.commands import run_command
 from trainer_runtime.training.logs.metrics import read_records
 from trainer_runtime.training.output_folder import OutputFolder
 from trainer_runtime.weights.layout import INDEX_FILE
-from trainer_runtime.weights.scratch import RandomWeights
-from trainer_runtime.weights.tensor_files import FLOAT_DTYPES, TensorHeader, tensor_header, write_tensor_file
 
-DRAWN_ELEMENTS = 1_000_003  # of each tensor, and then repeated. A prime, so that no two rows are alike.
-FILES_AT_ONCE = 4
-POLL_SECONDS = 0.05
-STAGES = (
-    "Writing the random weights",
-    "Building if need be, reading data, loading, and the first update",
-    "The other updates of the first half",
-    "Saving a checkpoint while updates go on, and the kill",
-    "Resuming, up to the first new update",
-    "The other updates of the second half",
-    "Saving a checkpoint and final/",
-)
+POLL_SECONDS = 0.02
+DOCUMENTS_IN_A_ROW = 4
+SAMPLER = Path(__file__).with_name("stage_sampler")
+ALLOWED_FACTOR, ALLOWED_SECONDS = 1.3, 10  # of dd's time, and beyond it
+TOTAL, DD, ALLOWED = "To the end of the first update", "dd on the same files", "1.3 x dd + 10 s"
 
 
-def random_weights(folder: Path) -> RandomWeights:
-    spec = load_model(str(folder))
-    stored = {rows.source: None for it in define(spec, spec.seq_len, "bf16").parameters for rows in it.rows}
-    tensors = tuple(CheckpointTensor(it.name, it.shape, "", (), it.initialiser) for it in stored)
-    model = Model(
-        spec.name, spec.vocab_size, tensors, prefixes={}, ties={}, untrained=(), config={}, must_match={}
-    )
-    return RandomWeights(model, seed=0)
+@dataclass
+class Job:
+    folder: Path
+    flags: Sequence[str]
+
+    def command(self, output: str, *flags: str) -> list[str]:
+        places = as_flags(data=self.folder / "data.jsonl", output_dir=self.folder / output)
+        train = sys.executable, "-m", "trainer_compiler", "train", str(self.folder / "model")
+        return [*train, *places, "--save-total-limit=1", *self.flags, *flags]
+
+    def build(self, *flags: str) -> None:
+        """Fills the caches. The run builds, reads its data, and then stops for want of the weights."""
+        said = subprocess.run(self.command("unused", *flags), capture_output=True, text=True).stderr
+        if INDEX_FILE not in said:
+            raise UserError(f"`train` failed:\n{said}")
+
+    def start(self, output: str, *flags: str, until: str | None = None) -> dict[str, float]:
+        """Gives the seconds of each stage up to the first new update.
+
+        The run is killed then, or once its output folder holds `until`. With "final" it ends by itself.
+        """
+        folder, log = OutputFolder(self.folder / output), self.folder / "stages.log"
+        saved, updated = max(folder.checkpoint_steps(), default=0), None
+        earlier = [it for it in read_records(folder.metrics) if it["step"] == saved + 1]
+        environment = os.environ | {
+            "PYTHONPATH": os.pathsep.join(filter(None, [str(SAMPLER), os.environ.get("PYTHONPATH")])),
+            "STAGE_SAMPLER_PARENT": str(os.getpid()),
+            "STAGE_SAMPLER_LOG": str(log),
+        }
+        log.unlink(missing_ok=True)
+        command, started = self.command(output, *flags), time.time()
+        with subprocess.Popen(command, stdout=sys.stderr, env=environment, start_new_session=True) as run:
+            try:
+                while not updated or until == "final" or not (folder.path / (until or "")).exists():
+                    time.sleep(POLL_SECONDS)
+                    ended, records = run.poll() is not None, read_records(folder.metrics)
+                    if not updated and any(it["step"] == saved + 1 and it not in earlier for it in records):
+                        updated = time.time()
+                    if ended:
+                        break
+            finally:
+                if run.poll() is None:
+                    os.killpg(run.pid, signal.SIGKILL)
+        if not updated or run.returncode not in (0, -signal.SIGKILL):
+            raise UserError(f"`train` ended with status {run.returncode}, or made no update; see above.")
+        return seconds_by_stage(log, started, updated) | {TOTAL: updated - started}
 
 
-def write_weights(folder: Path, listing: Path | None) -> None:
-    weights, files = random_weights(folder), defaultdict[str, list[TensorHeader]](list)
-    if listing:
-        for name, tensor in json.loads(listing.read_text()).items():
-            files[tensor["shard"]].append(tensor_header(name, tensor["dtype"], tuple(tensor["shape"])))
-    else:
-        for file in weights.layout.files:
-            files[file.name] = [tensor_header(tensor.name, "BF16", tensor.shape) for tensor in file.tensors]
-
-    def values(tensor: TensorHeader) -> np.ndarray:
-        name, count = tensor.name.replace("language_model.", ""), min(tensor.size, DRAWN_ELEMENTS)
-        drawn = weights.read(name, 0, count) if name in weights.layout.trained else np.zeros(count)
-        return np.tile(drawn.astype(FLOAT_DTYPES[tensor.dtype]), -(-tensor.size // count))[: tensor.size]
-
-    def write(name: str) -> None:
-        write_tensor_file(folder / name, [(it, values(it)) for it in files[name]], {"format": "pt"})
-
-    with ThreadPoolExecutor(FILES_AT_ONCE) as pool:
-        list(pool.map(write, files))
-    places = {tensor.name: name for name, tensors in files.items() for tensor in tensors}
-    (folder / INDEX_FILE).write_text(json.dumps({"metadata": {}, "weight_map": places}))
+def seconds_by_stage(log: Path, started: float, ended: float) -> dict[str, float]:
+    seconds: dict[str, float] = defaultdict(float)
+    for moment, _, stage in (line.partition(" ") for line in log.read_text().splitlines()):
+        if float(moment) <= ended:
+            seconds[stage], started = seconds[stage] + float(moment) - started, float(moment)
+    return dict(seconds)
 
 
-def watch(command: list[str], output: OutputFolder, kill_at: int | None = None) -> list[float]:
-    """The seconds up to its first new update, from there to its last, and from there to its end.
+def dd_rate(paths: Sequence[Path]) -> float:
+    """The bytes a second at which dd reads these files, one after another."""
+    commands = [["dd", f"if={path}", "of=/dev/null", f"bs={BLOCK_BYTES}", "status=none"] for path in paths]
+    return size_of(paths) / timed(lambda: [subprocess.run(command, check=True) for command in commands])
 
-    With `kill_at`, the last update is that one, and the run is killed once its checkpoint is whole.
-    """
 
-    def latest_update() -> int:
-        updates = (record["step"] for record in read_records(output.metrics))
-        return min(max(updates, default=0), kill_at or sys.maxsize)
+def size_of(paths: Sequence[Path]) -> int:
+    return sum(path.stat().st_size for path in paths)
 
-    marks, latest = [time.perf_counter()], latest_update()
-    with subprocess.Popen(command, stdout=sys.stderr, start_new_session=True) as process:
-        try:
-            ended = False
-            while not ended:
-                time.sleep(POLL_SECONDS)
-                ended = process.poll() is not None or bool(kill_at and output.checkpoint(kill_at).exists())
-                earlier, latest = latest, latest_update()  # it falls when a resume drops what was not saved
-                if latest > earlier:
-                    marks.append(time.perf_counter())
-        finally:
-            if process.poll() is None:
-                os.killpg(process.pid, signal.SIGKILL)
-    if process.returncode == 0 and (kill_at or len(marks) == 1):
-        raise UserError("The run was over before it could be killed halfway. Raise --max-steps.")
-    if process.returncode != (-signal.SIGKILL if kill_at else 0):
-        raise UserError(f"`train` ended with status {process.returncode}; see above.")
-    return [marks[1] - marks[0], marks[-1] - marks[1], time.perf_counter() - marks[-1]]
+
+def write_data(path: Path, vocab_size: int, seq_len: int, rows: int) -> None:
+    shape = rows * DOCUMENTS_IN_A_ROW, seq_len // DOCUMENTS_IN_A_ROW
+    documents = np.random.default_rng(0).integers(vocab_size, size=shape).tolist()
+    path.write_text("".join(f"{json.dumps({'input_ids': ids})}\n" for ids in documents))
 
 
 @click.command(help=__doc__, context_settings={"ignore_unknown_options": True})
-@click.argument("model", type=click.Path(exists=True, file_okay=False, path_type=Path))
-@click.option("--tensors", type=click.Path(exists=True, dir_okay=False, path_type=Path))
-@click.option("--output-dir", type=click.Path(path_type=Path), required=True)
-@click.option(
-    "--max-steps", type=click.IntRange(min=4), default=12, show_default=True, help="Killed halfway."
-)
+@click.argument("model")
+@click.option("--folder", type=click.Path(path_type=Path), required=True, help="New, on the disk to time.")
+@click.option("--seq-len", type=int, required=True)
+@click.option("--max-steps", type=click.IntRange(min=4), default=6, show_default=True)
+@click.option("--fp8-checkpoint", is_flag=True, help="Write the weights as Qwen's FP8 releases are.")
+@click.option("--also", multiple=True, metavar="FLAGS", help="Time a warm start with these further flags.")
+@click.option("--cold/--no-cold", default=True, help="Whether to time a cold cache too.")
+@click.option("--dd-every", default=1, show_default=True, help="Take dd's rate on every Nth file.")
 @click.argument("flags", nargs=-1, type=click.UNPROCESSED)
 def whole_job(
-    model: Path, tensors: Path | None, output_dir: Path, max_steps: int, flags: tuple[str, ...]
+    model: str,
+    folder: Path,
+    seq_len: int,
+    max_steps: int,
+    fp8_checkpoint: bool,
+    also: tuple[str, ...],
+    cold: bool,
+    dd_every: int,
+    flags: tuple[str, ...],
 ) -> None:
-    if output_dir.exists():
-        raise UserError(f"{output_dir} exists, and the run must start afresh. Name another --output-dir.")
-    started, output, halfway = time.perf_counter(), OutputFolder(output_dir), max_steps // 2
-    if not any(model.glob("*.safetensors")):
-        write_weights(model, tensors)
-    seconds = [time.perf_counter() - started]
-    job = as_flags(output_dir=output_dir, max_steps=max_steps, save_steps=halfway)
-    command = [
-        sys.executable,
-        "-m",
-        "trainer_compiler",
-        "train",
-        str(model),
-        *job,
-        "--save-total-limit=1",
-        *flags,
-    ]
-    seconds += watch(command, output, halfway) + watch([*command, "--resume"], output)
-    stages = dict(zip(STAGES, seconds, strict=True))
-    print_table(["Stage", "Time"], ([stage, f"{taken:.1f} s"] for stage, taken in stages.items()))
+    if folder.exists():
+        raise UserError(f"{folder} exists, and the run must start afresh. Name another --folder.")
+    began, spec, halfway = time.time(), load_model(model), max_steps // 2
+    job = Job(folder, [*as_flags(seq_len=seq_len, max_steps=max_steps, save_steps=halfway), *flags])
+    write_config(spec, folder / "model", fp8_checkpoint)
+    write_data(folder / "data.jsonl", spec.vocab_size, seq_len, max_steps)
+    with ThreadPoolExecutor() as pool:
+        builds = [pool.submit(job.build, *shlex.split(further)) for further in ("", *also)]
+        index = write_weights(folder / "model")
+        click.echo(f"Wrote the weights in {time.time() - began:.1f} s.", err=True)
+        for build in builds:
+            build.result()
+    (folder / "model" / INDEX_FILE).write_bytes(index)
+    weights, output = sorted((folder / "model").glob("*.safetensors")), OutputFolder(folder / "run")
+    rates, columns = {"warm": dd_rate(weights[::dd_every])}, {}
+
+    def measure(name: str, cache: str, run: str, *flags: str, until: str | None = None) -> None:
+        files = weights + (files_in(output.checkpoint(halfway)) if "--resume" in flags else [])
+        if cache == "cold":
+            evict(files)
+        dd, stages = size_of(files) / rates[cache], job.start(run, *flags, until=until)
+        columns[name] = stages | {DD: dd, ALLOWED: ALLOWED_FACTOR * dd + ALLOWED_SECONDS}
+        click.echo(
+            f"{name}: {json.dumps({key: round(it, 1) for key, it in columns[name].items()})}", err=True
+        )
+        if run != output.path.name:
+            shutil.rmtree(folder / run)
+
+    measure("Warm start", "warm", "run", until=output.checkpoint(halfway).name)
+    if output.checkpoint_steps() != [halfway]:
+        raise UserError("The run was over before it could be killed halfway. Raise --max-steps.")
+    measure("Warm resume", "warm", "run", "--resume", until=None if cold else "final")
+    for further in also:
+        measure(further, "warm", "other", *shlex.split(further))
+    if cold:
+        evict(weights)
+        rates["cold"] = dd_rate(weights[::dd_every])
+        measure("Cold resume", "cold", "run", "--resume", until="final")
+        measure("Cold start", "cold", "other")
+
+    stages = sorted(
+        {stage: None for it in columns.values() for stage in it}, key=[TOTAL, DD, ALLOWED].__contains__
+    )
+    print_table(
+        ["Seconds", *columns], ([it, *(f"{c.get(it, 0):.1f}" for c in columns.values())] for it in stages)
+    )
     records = [record for record in read_records(output.metrics) if "loss" in record]
     result = {
-        "model_bytes": sum(path.stat().st_size for path in model.glob("*.safetensors")),
-        "seconds": stages,
+        "model_bytes": size_of(weights),
+        "seconds": columns,
         "losses": [record["loss"] for record in records],
-        "tokens_per_second": [record["tokens_per_second"] for record in records],
+        "update_seconds": [record["num_tokens"] / record["tokens_per_second"] for record in records],
         "final": sorted(path.name for path in output.final.iterdir()),
+        "benchmark_seconds": time.time() - began,
     }
     click.echo(json.dumps(result))
 
