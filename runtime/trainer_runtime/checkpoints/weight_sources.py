@@ -22,6 +22,7 @@ from trainer_runtime.weights.new_rows import ROW_FOR_EACH_TOKEN, WithNewRows, be
 from trainer_runtime.weights.peft_format import ADAPTER_CONFIG_FILE
 from trainer_runtime.weights.pretrained import PretrainedWeights
 from trainer_runtime.weights.shards import fill_masters
+from trainer_runtime.weights.tower import fill_tower
 
 
 def is_checkpoint(folder: Path) -> bool:
@@ -105,7 +106,11 @@ def load_weights(rank: Rank, weights: Weights | Path) -> None:
         weights = open_weights(weights, program.model)
     if program.model.adapters and not isinstance(weights, AdaptedWeights):
         weights = AdaptedWeights(weights, program.model, AdapterChoices())
-    if isinstance(weights, Checkpoint) and weights.layout == weights.manifest.layout and not program.frozen:
+    if (
+        isinstance(weights, Checkpoint)
+        and weights.layout == weights.manifest.layout
+        and not program.has_frozen
+    ):
         load_checkpoint(rank, weights.folder, ["master"])
     else:
         load_frozen(rank, weights)
@@ -119,5 +124,7 @@ def load_frozen(rank: Rank, weights: Weights) -> None:
         verify_together(rank, source.folder)
     if program.frozen:
         fill_frozen(rank, partial(read_into, weights))
+    if program.tower:
+        fill_tower(rank, program.tower, source)
     if isinstance(weights, AdaptedWeights) and program.ports.adapter_scale and program.model.lora_r:
         rank.write(program.ports.adapter_scale, np.array([weights.alpha / program.model.lora_r], np.float32))

@@ -27,7 +27,11 @@ def flatten_config(config: dict[str, Any]) -> dict[str, Any]:
     """The text model's settings, with the RoPE ones beside the rest and nulls left out."""
     text = config.get("text_config")
     flat = dict(text if isinstance(text, dict) else config)
-    flat |= {key: config[key] for key in ("tie_word_embeddings", "vision_config") if key in config}
+    flat |= {
+        key: config[key]
+        for key in ("tie_word_embeddings", "vision_config", "image_token_id")
+        if key in config
+    }
     if isinstance(flat.get("model_type"), str):
         flat["model_type"] = flat["model_type"].removesuffix("_text")
     if "num_local_experts" in flat:  # as transformers saves Qwen3's

@@ -6,6 +6,7 @@ import itertools
 import json
 import time
 from collections.abc import Callable, Iterable
+from contextlib import nullcontext
 from functools import partial
 from pathlib import Path
 from typing import Any
@@ -20,7 +21,7 @@ from trainer_runtime.devices.cuda.driver import BoundCall, Event, Stream, call, 
 from trainer_runtime.devices.cuda.gpu import Gpu
 from trainer_runtime.devices.cuda.staging import Staging
 from trainer_runtime.devices.peers import Peers
-from trainer_runtime.program import STREAMS, Collective, Copy, Entry, Gemm, Program, RaggedAttention
+from trainer_runtime.program import ENTRIES, STREAMS, Collective, Copy, Entry, Gemm, Program, RaggedAttention
 from trainer_runtime.rank import Filling, check_values
 from trainer_runtime.system.parallel import reading_threads
 from trainer_runtime.tensor import Tensor
@@ -72,8 +73,8 @@ class GpuRank:
             reading_threads(peers.size),
             program.arena_bytes["device"],
         )
-        self._finished = [gpu.new_event() for _ in range(ENTRIES_IN_FLIGHT)]
-        self._entries_queued = 0
+        self._finished = itertools.cycle([gpu.new_event() for _ in range(ENTRIES_IN_FLIGHT)])
+        self._entries_queued = 0  # of those that all ranks run, and so without a vision tower's
         self._targets = program.job.seq_len  # how many the row in the ports has, or more
         self.waited_seconds = 0.0
         # The GPU writes here which collective of which entry point it has reached: one growing number.
@@ -114,15 +115,16 @@ class GpuRank:
         self._staging.fill(fillings, self._peers.advance)
 
     def run(self, entry: Entry) -> None:
-        finished = self._finished[self._entries_queued % ENTRIES_IN_FLIGHT]
+        finished = next(self._finished)
         self._wait(finished)
         self._schedules[entry].expect(self._targets)
-        self._entries_queued += 1
-        self._mark_position(0, 0)
-        self._mark_position(1, self._entries_queued)
+        if all_ranks_run := entry in ENTRIES:
+            self._entries_queued += 1
+            self._mark_position(0, 0)
+            self._mark_position(1, self._entries_queued)
         with self._peers.waiting():  # the driver blocks when its queues are full
             if entry in self._replays:
-                with self._transport.launching():
+                with self._transport.launching() if all_ranks_run else nullcontext():
                     self._replays[entry](self._stream)
             else:
                 with self._transport.queueing():

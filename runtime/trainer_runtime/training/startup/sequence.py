@@ -129,7 +129,7 @@ def start_up(rank: Rank, run: Run, console: Console, resources: ExitStack) -> St
         if run.options.resume:
             console.say(f"There is no checkpoint in {run.output.path}: starting from the beginning.")
         load_weights(rank, weights)
-    elif rank.program.frozen and not run.source_is_own_checkpoint:
+    elif rank.program.has_frozen and not run.source_is_own_checkpoint:
         load_frozen(rank, weights)
     recipe = run.recipe(rank.program, weights) | source_model.describe_provenance(rank, run, weights)
     if resumes:
@@ -160,5 +160,6 @@ def _resume(rank: Rank, run: Run, weights: Weights, recipe: Recipe, console: Con
         weights = Checkpoint(folder)  # the one that was chosen earlier may have proved damaged
         if rank.program.frozen:
             weights = PartlyFrozenWeights(open_weights(folder, rank.program.model), rank.program)
+        if rank.program.has_frozen:
             load_frozen(rank, weights)
     return StartingPoint(weights, progress, resumed=True, recipe=recipe)
