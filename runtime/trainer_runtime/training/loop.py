@@ -8,6 +8,7 @@ from contextlib import ExitStack
 from dataclasses import replace
 from typing import Any, NamedTuple
 
+from trainer_runtime.engine.mtp import trains_only_mtp
 from trainer_runtime.engine.rank_engine import Outcome, RankEngine
 from trainer_runtime.hosting.first_rank import SharedError
 from trainer_runtime.rank import Rank
@@ -18,7 +19,7 @@ from trainer_runtime.training.callbacks import Occasion, Verdict
 from trainer_runtime.training.logs.console import Console
 from trainer_runtime.training.logs.metrics import MetricsLine, finite_or_none
 from trainer_runtime.training.logs.skipped import describe_rows
-from trainer_runtime.training.objective import Objective
+from trainer_runtime.training.objective import Objective, count_drafts
 from trainer_runtime.training.preferences.objective import PreferenceObjective
 from trainer_runtime.training.run import Run
 from trainer_runtime.training.saving import Saver
@@ -61,6 +62,7 @@ class Loop:
         self._saver = Saver(rank, run, start, console)
         self._first_step, self._lap_start = start.progress.step, 0.0
         self._verdict: Verdict | None = None  # of a callback
+        self._trains_only_mtp = trains_only_mtp(rank.program)
 
     def train(self) -> Ending:
         batch = self._batches.batch(self._progress, self._rank.index)
@@ -122,6 +124,7 @@ class Loop:
         self._console.show_update(record, self._schedule.total_steps, seconds)
         if outcome.applied:
             self._progress = replace(after, applied=engine.applied, non_finite_streak=0)
+            self._note_skipped_head(outcome)
         else:
             self._note_skipped(before, batch, outcome)
         self._call_back("update", record)
@@ -144,12 +147,22 @@ class Loop:
             "epoch": self._progress.epoch + self._progress.row / self._batches.rows,
         }
         if not outcome.applied:
-            record["skipped"] = "not finite" if batch.num_targets else "no targets"
+            record["skipped"] = "not finite" if self._has_targets(batch, outcome) else "no targets"
         return record
+
+    def _has_targets(self, batch: Batch, outcome: Outcome) -> bool:
+        return bool(count_drafts(outcome) if self._trains_only_mtp else batch.num_targets)
+
+    def _note_skipped_head(self, outcome: Outcome) -> None:
+        if (head := outcome.mtp) and not head.applied and count_drafts(outcome):
+            self._console.warn(
+                f"The multi-token prediction head skipped step {self._progress.step}, with loss "
+                f"{head.loss:.4g} and gradient norm {head.grad_norm:.4g}. The model was updated as usual."
+            )
 
     def _note_skipped(self, before: Progress, batch: Batch, outcome: Outcome) -> None:
         step = self._progress.step
-        if not batch.num_targets:
+        if not self._has_targets(batch, outcome):
             self._console.warn(f"The rows of step {step} hold no target, so it changed nothing.")
             return
         rows = describe_rows(self._engine, self._batches.epoch(before.epoch), batch)
@@ -191,7 +204,9 @@ class Loop:
         shown = (f"{printable(name)} {value:.4f}" for name, value in figures.items())
         self._console.say("  ".join([f"step {step}", *shown]))
         self._call_back("evaluation", record)
-        return self._saver.note_evaluation(step, figures["eval_loss"])
+        # A frozen model's own loss cannot tell one checkpoint from another.
+        ranking = figures.get("eval_mtp_loss") if self._trains_only_mtp else None
+        return self._saver.note_evaluation(step, figures["eval_loss"] if ranking is None else ranking)
 
     def _stop(self, number: int | None) -> Ending:
         """Saves and stops, for the signal `number`, or for None because a callback has paused the run."""

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 from trainer_runtime.data import Packing, Row
+from trainer_runtime.engine import mtp
 from trainer_runtime.engine.ports import for_mean_loss
 from trainer_runtime.engine.rank_engine import Outcome, RankEngine
 from trainer_runtime.program import AUX_LOSS, PEAK_LOAD, WEIGHTED_LOSS_SUM
@@ -32,7 +33,7 @@ class Objective:
         figures = {"loss": loss if count else None}
         if (hits := outcome.sums.get("token_hits_sum")) is not None:
             figures["mean_token_accuracy"] = hits / count if count else None
-        return figures | self._routing_figures(batch, outcome)
+        return figures | self._routing_figures(batch, outcome) | _mtp_figures(outcome)
 
     def _routing_figures(self, batch: Batch, outcome: Outcome) -> dict[str, float]:
         """The means over the rows that a mixture of experts measures."""
@@ -44,3 +45,15 @@ class Objective:
         """The `eval_` figures of held-out data, or None if a signal has cut the evaluation short."""
         scores = score(self._engine, data)
         return scores.figures(by_file=bool(self._run.options.eval_data)) if scores else None
+
+
+def count_drafts(outcome: Outcome) -> float:
+    """The places at which the update scored the multi-token prediction head."""
+    return outcome.sums.get(f"{mtp.COUNTS}_sum", 0)
+
+
+def _mtp_figures(outcome: Outcome) -> dict[str, float]:
+    if outcome.mtp is None or not (drafts := count_drafts(outcome)):
+        return {}
+    accuracy = outcome.sums[f"{mtp.HITS}_sum"] / drafts
+    return {"mtp_loss": outcome.mtp.loss, "mtp_accuracy": accuracy, "mtp_grad_norm": outcome.mtp.grad_norm}

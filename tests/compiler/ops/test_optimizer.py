@@ -4,7 +4,7 @@ import pytest
 from harness.compare import assert_close
 from harness.settings import DEFAULTS, settings
 from tests.support.operators import bf16, check_operator, normal, on_both_backends, run_operator
-from trainer_compiler.ops.optimizer import BLOCK, AdamW, CastShard, Clear, Commit, Sum
+from trainer_compiler.ops.optimizer import BLOCK, AdamW, CastShard, Clear, Commit, CommitApart, Sum
 
 SHARD = 17 * 64
 
@@ -65,6 +65,24 @@ def test_the_commit_kernel(backend, changes):
         run_operator(Commit(), inputs, backend), Commit().reference(inputs), strict=True
     ):
         np.testing.assert_allclose(actual, expected, rtol=2e-7)
+
+
+@on_both_backends
+def test_a_block_apart_follows_its_mean_gradient_and_skips_with_the_model(backend):
+    def decide(totals, of_model):
+        inputs = [f32(*totals), settings(), of_model]
+        results = run_operator(CommitApart(), inputs, backend)
+        for actual, expected in zip(results, CommitApart().reference(inputs), strict=True):
+            np.testing.assert_allclose(actual, expected, rtol=2e-7)
+        return results
+
+    outcome, decision = decide((24, 16 * 8**2, 8), coefficients())
+    of_mean = coefficients((1, 16))
+    assert outcome.tolist() == [3, 4, 1]
+    np.testing.assert_allclose(decision, [1, of_mean[1] / 8, *of_mean[2:]], rtol=2e-7)
+    for totals in [(np.nan, 4, 8), (1, np.inf, 8), (0, 0, 0)]:
+        assert not decide(totals, coefficients())[1].any()
+    assert not decide((24, 4, 8), coefficients((np.nan, 4)))[1].any()
 
 
 @on_both_backends
