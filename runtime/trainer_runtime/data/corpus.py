@@ -142,6 +142,7 @@ def load_corpus(
     pair_room: int | None = None,
     targets_per_token: int | None = None,
     takes_images: bool = True,
+    started_in: Path | None = None,
 ) -> Corpus:
     """Reads files, folders, globs and hub ids. Without a tokenizer folder, text becomes its UTF-8 bytes.
 
@@ -151,7 +152,8 @@ def load_corpus(
     Of `stream=true` sources, only enough records are read to give `tokens_needed`.
     With `pair_room`, the tokens of whole documents that a row stands for, the data is read as pairs.
     Records with more than `targets_per_token`, if that is given, are refused.
-    Unless the trainer `takes_images`, a record with an image is a bad one.
+    Unless the trainer `takes_images`, a record with an image is a bad one. The paths of images
+    may also be relative to the folder that a resumed run was `started_in`.
     """
     if not data:
         raise UserError("No data was named. Give --data a file, a folder, a glob or a hub id.")
@@ -165,7 +167,9 @@ def load_corpus(
         search = FileSearch(options.data_encoding, closed, commits, held_out, records)
         for source in sources:
             search.add(source)
-        corpus = _tokenize(search, tokenizer_folder, seq_len, vocab_size, options, pair_room, takes_images)
+        corpus = _tokenize(
+            search, tokenizer_folder, seq_len, vocab_size, options, pair_room, takes_images, started_in
+        )
         widest = corpus.index[corpus.index["width"].argmax()] if len(corpus.index) else None
         if widest is not None and targets_per_token and widest["width"] > targets_per_token:
             raise UserError(
@@ -190,6 +194,7 @@ def _tokenize(
     options: DataOptions,
     pair_room: int | None,
     takes_images: bool,
+    started_in: Path | None,
 ) -> Corpus:
     files, paired = search.files, pair_room is not None
     reader = DocumentReader(files, tokenizer_folder, vocab_size, options, paired)
@@ -197,7 +202,8 @@ def _tokenize(
     noticed, images = entry.tallies, None
     if len(entry.image_ends) and tokenizer_folder:
         processor = load_processor(tokenizer_folder, options.max_pixels) if takes_images else None
-        entry, images = with_checked_images(entry, files, processor, options.skip_bad_records)
+        working = [Path.cwd(), *filter(None, [started_in])]
+        entry, images = with_checked_images(entry, files, working, processor, options.skip_bad_records)
         noticed += entry.tallies
     if pair_room is None:
         index, tallies = fit_documents(entry, files, seq_len, options)

@@ -129,7 +129,13 @@ def test_photographs_come_out_as_from_the_processor(read, model):
     assert "4 with an image of several frames" in remarks and "2 with a grey image of more than 8" in remarks
 
 
-@settings(max_examples=300, derandomize=True, deadline=None)
+def test_a_camera_that_writes_wrong_types_is_still_turned_upright(read):
+    tags = struct.pack("<HHI4s", 0x0112, 3, 1, b"\6") + struct.pack("<HHI4s", 0x011A, 2, 3, b"72")
+    contents = encoded(photo(40, 16), "JPEG", exif=b"Exif\0\0II*\0\x08\0\0\0\2\0" + tags + bytes(4))
+    assert only_row(read([about(data_uri(contents))])).images[0].pixels().shape == (40, 16, 3)
+
+
+@settings(max_examples=300, derandomize=True, deadline=None, database=None)
 @given(st.integers(30, 6000), st.integers(30, 6000), st.integers(65536, 2**24))
 def test_sizes_are_the_processors(width, height, most):
     from transformers.models.qwen2_vl.image_processing_pil_qwen2_vl import smart_resize
@@ -278,7 +284,7 @@ BAD = [
     (asking("<image>", images=["cat.png", "dog.png"]), "2 images and 1 placeholder"),
     (asking("<image>", images=[]), "0 images and 1 placeholder"),
     (asking([SLOT]), "0 images and 1 placeholder"),
-    (asking("<image>", image_path="cat.png"), "field.images='image_path'"),
+    (asking("<image>", image_path="cat.png"), "field.images=image_path"),
     (about("cat.png", words="\ufdd1"), "each of its images once"),
     (asking("<video>", videos=["cat.mp4"]), "'videos' content"),
     (asking([{"type": "video", "video": "cat.mp4"}]), "'video' content"),
@@ -325,14 +331,13 @@ def test_a_path_is_relative_to_its_file_or_else_to_the_working_folder(read, tmp_
     assert [image.tokens for _, image in corpus.read(corpus.index[0])[2]] == [15, 12, 12]
 
 
-def test_a_data_set_from_the_hub_names_no_file_outside_it(tmp_path, monkeypatch):
+def test_a_data_set_from_the_hub_names_no_file_outside_it(tmp_path):
     for folder in ("snapshot/data", "snapshot/images", "working"):
         (tmp_path / folder).mkdir(parents=True)
         (tmp_path / folder / f"{folder[-4:]}.png").write_bytes(CAT)
-    monkeypatch.chdir(tmp_path / "working")
     selection = Selection(DataSource(name="some/pets"))
     file = DataFile(tmp_path / "snapshot/data/a.json", "json", "", selection, "some/pets/data/a.json")
-    folders = ImageFolders.of(file)
+    folders = ImageFolders.of(file, [tmp_path / "working"])
     for name in ("data.png", "images/ages.png", "../images/ages.png", "king.png"):
         assert folders.find(name).read_bytes() == CAT
     outside = (

@@ -27,6 +27,16 @@ MAX_IMAGE_BYTES = 256_000_000
 THREADS = min(os.cpu_count() or 1, 8)
 # Pillow knows many more, among them one for which it would run Ghostscript on a stranger's file.
 _FORMATS = ("JPEG", "PNG", "WEBP", "GIF", "BMP", "TIFF", "AVIF", "JPEG2000", "PPM")
+_ORIENTATION = 0x0112  # the EXIF tag
+_TURNS: dict[object, str] = {
+    2: "FLIP_LEFT_RIGHT",
+    3: "ROTATE_180",
+    4: "FLIP_TOP_BOTTOM",
+    5: "TRANSPOSE",
+    6: "ROTATE_270",
+    7: "TRANSVERSE",
+    8: "ROTATE_90",
+}
 
 Source = Path | bytes | memoryview  # a file, or its contents
 
@@ -111,7 +121,7 @@ def encode_picture(picture: Any) -> bytes | None:
         return None
     file = io.BytesIO()
     try:
-        _as_shown(picture.copy()).save(file, "PPM")
+        _as_shown(picture).save(file, "PPM")
     except (OSError, ValueError) as error:
         raise BadRecord("an image is damaged", f"Pillow says: {printable(str(error)[:200])}.") from error
     return file.getvalue()
@@ -150,9 +160,11 @@ def _opened(contents: bytes) -> PIL.ImageFile.ImageFile:
 def _as_shown(picture: PIL.Image.Image) -> PIL.Image.Image:
     """The picture upright and in RGB, with any transparency over white."""
     import PIL.Image
-    import PIL.ImageOps
 
-    PIL.ImageOps.exif_transpose(picture, in_place=True)
+    picture.load()  # which turns a TIFF
+    # `exif_transpose` also rewrites the metadata, and fails on that of some cameras.
+    if turn := _TURNS.get(picture.getexif().get(_ORIENTATION)):
+        picture = picture.transpose(PIL.Image.Transpose[turn])
     if "A" in picture.getbands() or picture.info.get("transparency") is not None:
         white = PIL.Image.new("RGBA", picture.size, "white")
         picture = PIL.Image.alpha_composite(white, picture.convert("RGBA"))

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import os
 import unicodedata
+from collections.abc import Sequence
 from dataclasses import dataclass
 from itertools import product
 from pathlib import Path
@@ -25,13 +26,13 @@ class ImageFolders:
     top: Path | None = None  # that data set's folder
 
     @classmethod
-    def of(cls, file: DataFile) -> Self:
+    def of(cls, file: DataFile, working: Sequence[Path]) -> Self:
         path = file.path.absolute()
         if not file.hub_name:
-            return cls(tuple(dict.fromkeys([path.parent, Path.cwd()])))
+            return cls(tuple(dict.fromkeys([path.parent, *working])))
         data_set = file.selection.source.name
         top = path.parents[file.hub_name.removeprefix(f"{data_set}/").count("/")]
-        return cls(tuple(dict.fromkeys([path.parent, top, Path.cwd()])), data_set, top)
+        return cls(tuple(dict.fromkeys([path.parent, top, *working])), data_set, top)
 
     def find(self, name: str) -> Path:
         """Only a regular file is found, since reading a pipe or a device might never end."""
@@ -49,8 +50,9 @@ class ImageFolders:
             )
         where = "" if os.path.isabs(name) else f" in {' or '.join(map(str, self.folders))}"
         remedy = "Correct the path"
-        if self.data_set:
-            remedy = f"If the data set holds it, run `hf download {self.data_set} --repo-type dataset`"
+        if self.top:  # a snapshot is named for its commit
+            command = f"hf download {self.data_set} --repo-type dataset --revision {self.top.name}"
+            remedy = f"If the data set holds it, run `{command}`"
         raise BadRecord("an image is missing", f"There is no file {shown}{printable(where)}. {remedy}.")
 
     def _may_read(self, folder: Path, name: str) -> bool:

@@ -4,13 +4,14 @@ import re
 from dataclasses import replace
 from typing import Any
 
+from trainer_runtime.data.escapes import strings_in
 from trainer_runtime.data.problems import BadRecord
 from trainer_runtime.data.records.kinds import Chat, Example, Pair, Tokenized
 from trainer_runtime.data.records.media import ImageSource, count_mismatch
 from trainer_runtime.data.records.messages import IMAGES, Message, with_placeholders_marked
-from trainer_runtime.system.terminal_text import quoted
+from trainer_runtime.system.terminal_text import printable, quoted
 
-_MAY_HOLD_IMAGES = re.compile(r"image|img|photo|picture|file_?name")
+_AN_IMAGE = re.compile(r"\.(jpe?g|png|webp)$|^data:image/", re.IGNORECASE)
 _NO_IMAGE = "with '<image>' in a prompt and no 'images', so it is kept as text"
 
 
@@ -61,10 +62,12 @@ def _chat_with(chat: Chat, images: list[ImageSource] | None, unused: dict[str, A
 def _without_images(chat: Chat, unused: dict[str, Any]) -> Chat:
     if not any(it["role"] == "user" and "<image>" in it["content"] for it in chat.messages):
         return chat
-    if name := next((name for name, it in unused.items() if it and _MAY_HOLD_IMAGES.search(name)), None):
+    if name := next(
+        (name for name, it in unused.items() if any(map(_AN_IMAGE.search, strings_in(it)))), None
+    ):
         raise BadRecord(
             f"it has '<image>' and no 'images', but has {quoted(name)}",
-            f"If that is its image, add ,field.images={quoted(name)} to the name of the data. If not, name "
-            "the fields to read with --data-fields.",
+            f"If that is its image, add ,field.images={printable(name)} to the name of the data. If not, "
+            "name the fields to read with --data-fields.",
         )
     return replace(chat, notes=(*chat.notes, _NO_IMAGE))

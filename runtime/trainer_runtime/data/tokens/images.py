@@ -8,12 +8,14 @@ are a second entry of the cache, whose key has the state of every image's file. 
 from __future__ import annotations
 
 import hashlib
-import os
-from collections.abc import Iterator, Sequence
+from collections.abc import Generator, Iterator, Sequence
+from contextlib import closing
 from dataclasses import astuple, dataclass, replace
 from functools import cached_property, partial
-from itertools import groupby
+from itertools import groupby, islice
+from operator import itemgetter
 from pathlib import Path
+from typing import NamedTuple
 
 import numpy as np
 
@@ -27,13 +29,20 @@ from trainer_runtime.data.records.media import ImageSource
 from trainer_runtime.data.tokens.token_cache import Document, Entry, Notice, cached_entry, digest
 from trainer_runtime.errors import UserError
 from trainer_runtime.system.parallel import map_ahead
-from trainer_runtime.system.progress import with_progress
+from trainer_runtime.system.progress import ProgressBar, with_progress
 from trainer_runtime.system.terminal_text import counted
 
 _EMBEDDED = -1  # in the place of the number of the data file that names an image
+_LOOKED_UP_AT_ONCE = 256
 _SIZES = ("width", "height", "rows", "columns")
 _CHECKED = np.dtype([("reference", "<i8"), ("digest", "V32"), *((name, "<i4") for name in _SIZES)])
-_Finding = tuple[bytes, int, list[str]] | BadRecord  # an image as _CHECKED, its tokens and warnings
+
+
+class _Finding(NamedTuple):
+    checked: bytes = b""  # as _CHECKED
+    tokens: int = 0
+    remarks: tuple[str, ...] = ()
+    fault: str | None = None
 
 
 def as_reference(file: int, source: ImageSource) -> bytes:
@@ -52,8 +61,11 @@ def expanded(document: Document, sizes: Sequence[int]) -> Document:
 
 @dataclass(frozen=True)
 class _References:
+    """What the records say of their images, numbered in the order in which they first appear."""
+
     entry: Entry
-    folders: Sequence[ImageFolders]  # of each data file
+    files: Sequence[DataFile]
+    folders: Sequence[ImageFolders]  # of each file
 
     def __len__(self) -> int:
         return len(self.entry.image_ends)
@@ -64,17 +76,39 @@ class _References:
             return stored[4:]
         return self.folders[file].find(str(stored[4:], "utf-8", "surrogatepass"))
 
-    def state(self) -> str:
-        """Differs once any image's file does. No program can set back the time of a file's last change."""
-        state = hashlib.sha256()
-        for number in with_progress("Finding the images", range(len(self)), len(self), "images"):
-            try:
-                if isinstance(source := self.source(number), Path):
-                    it = os.stat(source)
-                    state.update(ascii((it.st_ino, it.st_size, it.st_mtime_ns, it.st_ctime_ns)).encode())
-            except (BadRecord, OSError):
-                state.update(f"no {number}".encode())
+    def state(self, skips: bool) -> str:
+        """A digest that differs once any image's file does. It refuses a missing one, unless it `skips`."""
+
+        def versions(numbers: range) -> bytes:
+            return ascii([self._version(number, skips) for number in numbers]).encode()
+
+        state, starts = hashlib.sha256(), range(0, len(self), _LOOKED_UP_AT_ONCE)
+        batches = (range(len(self))[start : start + _LOOKED_UP_AT_ONCE] for start in starts)
+        with ProgressBar("Finding the images", len(self), unit="images") as progress:
+            for numbers, found in map_ahead(versions, batches, THREADS):  # a network's disk is slow to answer
+                state.update(found)
+                progress.reach(numbers.stop)
         return state.hexdigest()
+
+    def _version(self, number: int, skips: bool) -> tuple[int, ...]:
+        try:
+            source = self.source(number)
+        except BadRecord as problem:
+            if skips:
+                return ()
+            raise self.refusal(number, problem) from problem
+        if not isinstance(source, Path):
+            return ()
+        status = source.stat()  # copying can keep a file's mtime, but not its ctime
+        return status.st_ino, status.st_size, status.st_mtime_ns, status.st_ctime_ns
+
+    def refusal(self, number: int, problem: BadRecord) -> UserError:
+        """Names the first record that has this image."""
+        first = next(it for it in self.entry.index if FIRST_IMAGE + number in self.entry.read(it)[0])
+        place = self.files[first["file"]].place(first["line"])
+        if first["record"] > first["line"]:  # of an array on one line
+            place += f" (record {first['record']})"
+        return UserError(f"{place}: {problem.cause}. {problem.advice}{MAY_SKIP}")
 
 
 @dataclass(frozen=True)
@@ -117,49 +151,54 @@ class CorpusImages:
 
 
 def with_checked_images(
-    entry: Entry, files: Sequence[DataFile], processor: ImageProcessor | None, skip_bad_records: bool
+    entry: Entry,
+    files: Sequence[DataFile],
+    working: Sequence[Path],
+    processor: ImageProcessor | None,
+    skips: bool,
 ) -> tuple[Entry, CorpusImages | None]:
-    """An entry with the images' tokens, and the images. With no `processor`, each is a bad record."""
-    references = _References(entry, [ImageFolders.of(file) for file in files])
-    key = [entry.checksums, skip_bad_records, processor and [astuple(processor), references.state()]]
-    checked = cached_entry(key, partial(_documents, references, files, processor, skip_bad_records))
-    has_images = processor and len(checked.image_ends)
+    """An entry with the images' tokens, and the images. With no `processor`, each is a bad record.
+
+    A path is looked for beside its data file, and then in the `working` folders.
+    """
+    references = _References(entry, files, [ImageFolders.of(file, working) for file in files])
+    key = [entry.checksums, skips, processor and [astuple(processor), references.state(skips)]]
+    checked = cached_entry(key, partial(_documents, references, processor, skips))
+    has_images = len(checked.image_ends) > 0
     return checked, CorpusImages(references, checked, processor) if processor and has_images else None
 
 
 def _documents(
-    references: _References, files: Sequence[DataFile], processor: ImageProcessor | None, skips: bool
+    references: _References, processor: ImageProcessor | None, skips: bool
 ) -> Iterator[Document | Notice]:
-    entry, findings = references.entry, list[_Finding]()
-    coming = _findings(references, processor)  # references are numbered as they first appear
-    for _, places in groupby(entry.index, lambda place: place[["file", "record"]].item()):
-        documents = list(map(entry.document, places))
-        file, line = documents[0].file, documents[0].line
-        numbers = [(it.tokens[it.tokens < 0] - FIRST_IMAGE).tolist() for it in documents]
-        while len(findings) <= max(map(partial(max, default=-1), numbers)):
-            findings.append(next(coming))
-        found = [findings[number] for its in numbers for number in its]
-        if problem := next((it for it in found if isinstance(it, BadRecord)), None):
-            if not skips:
-                place = files[file].place(line)
-                if files[file].kind == "json" and documents[0].record > line:  # an array on one line
-                    place += f" (record {documents[0].record})"
-                raise UserError(f"{place}: {problem.cause}. {problem.advice}{MAY_SKIP}")
-            yield Notice(file, line, problem.cause)
-            continue
-        whole = [it for it in found if not isinstance(it, BadRecord)]
-        for remark in dict.fromkeys(remark for *_, remarks in whole for remark in remarks):
-            yield Notice(file, line, remark, dropped=False)
-        for document, its in zip(documents, numbers, strict=True):
-            own, whole = whole[: len(its)], whole[len(its) :]
-            if own:
-                document = document.with_images(document.tokens < 0, [checked for checked, *_ in own])
-                document = expanded(document, [tokens for _, tokens, _ in own])
-            yield document
+    """The expanded documents. A record with a bad image gives none."""
+    entry, coming, findings = references.entry, _findings(references, processor, skips), list[_Finding]()
+
+    def findings_of(document: Document) -> list[_Finding]:
+        numbers = (document.tokens[document.tokens < 0] - FIRST_IMAGE).tolist()
+        findings.extend(islice(coming, max(max(numbers, default=-1) + 1 - len(findings), 0)))
+        return [findings[number] for number in numbers]
+
+    with closing(coming):
+        for _, places in groupby(entry.index, itemgetter("file", "record")):
+            record = [(document, findings_of(document)) for document in map(entry.document, places)]
+            file, line, found = record[0][0].file, record[0][0].line, [it for _, its in record for it in its]
+            if fault := next((it.fault for it in found if it.fault), None):
+                yield Notice(file, line, fault)
+                continue
+            for remark in dict.fromkeys(remark for it in found for remark in it.remarks):
+                yield Notice(file, line, remark, dropped=False)
+            for document, its in record:
+                if its:
+                    document = document.with_images(document.tokens < 0, [it.checked for it in its])
+                    document = expanded(document, [it.tokens for it in its])
+                yield document
 
 
-def _findings(references: _References, processor: ImageProcessor | None) -> Iterator[_Finding]:
-    """Checks each image on several threads. Files with the same contents become one image."""
+def _findings(
+    references: _References, processor: ImageProcessor | None, skips: bool
+) -> Generator[_Finding, None, None]:
+    """Checks the images on several threads. Files with the same contents become one image."""
 
     def check(number: int) -> tuple[Image, list[str]] | BadRecord:
         if processor is None:
@@ -167,14 +206,16 @@ def _findings(references: _References, processor: ImageProcessor | None) -> Iter
         try:
             return check_image(references.source(number), processor)
         except BadRecord as problem:
-            return BadRecord(problem.cause, problem.advice)  # without the traceback, which holds the image
+            return problem
 
     first: dict[bytes, int] = {}
     results = map_ahead(check, range(len(references)), THREADS)
     for number, result in with_progress("Checking the images", results, len(references), "images"):
         if isinstance(result, BadRecord):
-            yield result
+            if not skips:
+                raise references.refusal(number, result) from result
+            yield _Finding(fault=result.cause)
             continue
         image, remarks = result
         facts = first.setdefault(image.digest, number), image.digest, *(getattr(image, it) for it in _SIZES)
-        yield np.array(facts, _CHECKED).tobytes(), image.tokens, remarks
+        yield _Finding(np.array(facts, _CHECKED).tobytes(), image.tokens, tuple(remarks))

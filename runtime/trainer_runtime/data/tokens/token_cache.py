@@ -48,7 +48,7 @@ INDEX = np.dtype(
     ]
 )
 _ARRAYS = {"tokens": TOKEN, "labels": TOKEN, "weighted": WEIGHTED, "index": INDEX}
-_IMAGE_ARRAYS = {"image_bytes": np.dtype("u1"), "image_ends": np.dtype("<i8")}
+_IMAGE_ARRAYS: dict[str, np.dtype] = {"image_bytes": np.dtype("u1"), "image_ends": np.dtype("<i8")}
 
 
 @dataclass(slots=True)

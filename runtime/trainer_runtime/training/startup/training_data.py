@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import math
+import os
 from pathlib import Path
 from typing import Any
 
@@ -27,6 +28,7 @@ def read_training_data(
     needed = _tokens_needed(program, options, rows_per_update)
     to_read = earlier.get("tokens_needed") if checkpoint else needed
     commits = dict(earlier.get("data_commits", {}))  # data sets on the hub stay at the run's commits
+    started_in = earlier.get("images_from", os.getcwd())
 
     def read(names: tuple[str, ...], **choices: Any) -> Corpus:
         try:
@@ -37,6 +39,7 @@ def read_training_data(
                 request.data_options,
                 leave_out=[output.path],
                 commits=commits,
+                started_in=Path(started_in),
                 **choices,
             )
         except UserError as error:
@@ -57,7 +60,8 @@ def read_training_data(
         corpus, held_out = corpus.split(options.eval_fraction)
     elif options.eval_data:
         held_out = read(options.eval_data, held_out=True).noting_overlap(corpus)
-    return corpus, held_out, {"data_commits": commits, "tokens_needed": to_read}
+    reading: Json = {"data_commits": commits, "tokens_needed": to_read}
+    return corpus, held_out, reading | ({"images_from": started_in} if program.tower else {})
 
 
 def _tokens_needed(program: Program, options: TrainingOptions, rows_per_update: int) -> int | None:
