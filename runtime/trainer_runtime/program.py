@@ -377,6 +377,7 @@ class TowerPass:
     """An entry point that takes whole images, laid end to end as P patches, and its ports."""
 
     entry: TowerEntry
+    predicted_seconds: float  # for one image that fills it
     pixels: Tensor  # u8 [P, 3 * patch_size ** 2], each patch by row, column and channel
     levels: Tensor  # f32 [3, 256]: what each channel's bytes are normalised to
     # i32 [2, P] each: a patch's row and column; its image's rows and columns; where that starts and ends.
@@ -388,9 +389,6 @@ class TowerPass:
     @property
     def tokens(self) -> int:
         return self.places.size
-
-    def ports(self) -> list[Tensor]:
-        return [self.pixels, self.levels, self.coordinates, self.extents, self.bounds, self.places]
 
 
 @dataclass(frozen=True, slots=True)
@@ -409,6 +407,11 @@ class Tower:
     def max_tokens(self) -> int:
         """Those of the largest image that it takes."""
         return self.passes[-1].tokens
+
+    def written(self) -> list[Tensor]:
+        """What the host writes: the weights, and each pass's ports."""
+        values = (getattr(it, field.name) for it in self.passes for field in fields(it))
+        return [*(group.weights for group in self.groups), *(it for it in values if isinstance(it, Tensor))]
 
 
 @dataclass(frozen=True, slots=True)

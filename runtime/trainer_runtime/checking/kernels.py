@@ -12,6 +12,7 @@ from functools import partial
 import numpy as np
 
 from trainer_runtime.checking.findings import Finding
+from trainer_runtime.checking.images import entries_in_turn, with_images
 from trainer_runtime.checking.objectives import write_objectives
 from trainer_runtime.data import Row
 from trainer_runtime.data.prefixes.indices import PADDING, copy_indices
@@ -22,7 +23,6 @@ from trainer_runtime.errors import UserError
 from trainer_runtime.hosting.faults import RankFault
 from trainer_runtime.package import Package
 from trainer_runtime.program import (
-    ENTRIES,
     NO_TARGET,
     TRIAL_TOKENS,
     TRIAL_VOCABULARY,
@@ -100,8 +100,8 @@ def run_trials(
     _write_row(rank)
     write_objectives(rank, DOCUMENT_STARTS)
     with ProgressBar("Checking kernels", len(trials), unit="trials") as bar:
-        for entry in ENTRIES:
-            for index, instruction in enumerate(program.entries.get(entry, ())):
+        for entry in entries_in_turn(rank):
+            for index, instruction in enumerate(program.entries[entry]):
                 if (entry, index) in trials and isinstance(instruction, Compute):
                     on_trial(instruction)
                     errors.append(
@@ -166,7 +166,7 @@ def _write_row(rank: LoneRank) -> None:
     documents = np.take(bounds, [document - 1, document]).astype(np.int32)
     inputs = _shared_inputs(length, expanded_len) if expanded_len > length else {}
     row = Row(tokens, targets.astype(np.int32), documents, length, num_targets, (), inputs)
-    write_row(rank, for_mean_loss(row, num_targets))
+    write_row(rank, for_mean_loss(with_images(row, rank.program), num_targets))
     write_settings(rank, vars(OptimizerOptions(LEARNING_RATE)) | {"step": 1, "num_targets": num_targets})
 
 

@@ -12,7 +12,7 @@ from trainer_runtime.system.terminal_text import format_size
 from trainer_runtime.training.batches import Progress
 from trainer_runtime.training.logs.console import duration
 from trainer_runtime.training.run import Run
-from trainer_runtime.training.work import epoch_seconds
+from trainer_runtime.training.work import epoch_seconds, tower_seconds
 from trainer_runtime.weights.export import export_bytes
 from trainer_runtime.weights.layout import Weights
 
@@ -97,6 +97,7 @@ class Forecast:
         run, options = self._run, self._run.options
         epochs = self._updates / math.ceil(self._batches.rows / self._batches.rows_per_update)
         total = epochs * epoch_seconds(self._program, "micro_step", self._batches.epoch(self._start.epoch))
+        total += epochs * tower_seconds(self._program, run.data.corpus)
         total += self._updates * self._job.predicted_seconds["update"]
         scores_reference = run.data.corpus.paired and not self._start.step
         if scores_reference:
