@@ -106,13 +106,11 @@ class Documents:
         numbers: dict[tuple[bytes, int, int], int] = {}
         distinct: list[Image] = []
         for number, ((start, end), document) in enumerate(zip(self._spans, self._given, strict=True)):
-            if (images := _images_of(number, document, program)) is None:
+            images = _images_of(number, document, program)
+            if program.tower is None:
                 continue
             tokens = self.tokens[start:end]
-            placeholder = (
-                images[0].processor.token_id if images else program.model.config.get("image_token_id")
-            )
-            is_placeholder = tokens == placeholder
+            is_placeholder = tokens == program.tower.token_id
             if is_placeholder.any() and document.get("labels") is not None:
                 labels = _as_array(number, "labels", document["labels"], whole=True)
                 self._check_shape(number, "labels", labels, tokens.shape)
@@ -225,16 +223,13 @@ def _refuse(number: int, complaint: str) -> NoReturn:
     raise UserError(f"documents[{number}] {complaint}")
 
 
-def _images_of(number: int, document: Document, program: Program) -> Sequence[Image] | None:
-    """A document's images, or None if neither it nor the trainer has anything to do with images."""
+def _images_of(number: int, document: Document, program: Program) -> Sequence[Image]:
     images = [] if document.get("images") is None else document["images"]
     if not (isinstance(images, list | tuple) and all(isinstance(image, Image) for image in images)):
         _refuse(number, f"must have the images that `tokenize` gives, and has {quoted(images)}.")
-    if program.tower is None:
-        if images:
-            _refuse(number, "has an image, and this trainer takes none. Build it again with --images.")
-        return None
     for image in images:
+        if program.tower is None:
+            _refuse(number, "has an image, and this trainer takes none. Build it again with --images.")
         check_fits_tower(image.tokens, image.processor, program.tower.max_tokens)
     return images
 
