@@ -20,11 +20,11 @@ from trainer_compiler.cli.build_options import (
 from trainer_compiler.cli.run_job import with_tower_if_needed
 from trainer_compiler.spec.model_sources import names_checkpoint
 from trainer_runtime import cli as runtime
-from trainer_runtime.api import trained_weights
 from trainer_runtime.checkpoints.adapter_sources import is_adapter, open_adapter
 from trainer_runtime.errors import UserError
 from trainer_runtime.training.config_file import ConfiguredCommand
 from trainer_runtime.training.exporting import find_base
+from trainer_runtime.training.output_folder import trained_weights
 from trainer_runtime.weights.hub import is_local
 
 # A build must train something. With only the last norm, it keeps no activations and next to no state.

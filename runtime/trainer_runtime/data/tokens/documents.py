@@ -2,6 +2,7 @@
 
 import os
 from collections.abc import Iterator, Sequence
+from dataclasses import replace
 from itertools import chain, groupby, tee
 from pathlib import Path
 from typing import IO, Any
@@ -11,7 +12,7 @@ import tokenizers
 from trainer_runtime.data.chat.templates import find_templates
 from trainer_runtime.data.formats import streams
 from trainer_runtime.data.formats.files import DataFile, Selection
-from trainer_runtime.data.formats.json_records import DataRecord
+from trainer_runtime.data.formats.json_records import DataRecord, wrapped_records
 from trainer_runtime.data.formats.reading import SliceCursor, read_records
 from trainer_runtime.data.options import DataOptions
 from trainer_runtime.data.problems import MAY_SKIP, BadRecord
@@ -176,6 +177,8 @@ class DocumentReader:
         return [*example.notes, *[_RESPELT] * any(guess in used for guess in record.guesses)]
 
     def _skip_or_stop(self, number: int, record: DataRecord, problem: BadRecord) -> Notice:
+        if record.holds_all_data:
+            record, problem = replace(record, can_skip=False), wrapped_records()
         if record.can_skip and self._options.skip_bad_records:
             if len(self._causes) < _MOST_CAUSES:
                 self._causes.add(problem.cause)
