@@ -36,6 +36,9 @@ _ALL_BUT_THE_LAST_NORM = r"\.layers\.|embed_tokens|lm_head"
 @runtime.evaluation_options
 @machine_options(reads_data=True, host_memory="0")
 @targets_option
+@click.option(
+    "--mtp", "train_mtp", is_flag=True, default=None, help="Score the multi-token prediction head too."
+)
 def evaluate(
     model: str,
     adapter: Path | None,
@@ -59,7 +62,10 @@ def evaluate(
             adapter = Path(model)
             remedy = f"Name it as MODEL, with --adapter {adapter}."
             model = str(find_base(open_adapter(adapter, verified=False), remedy)[1])
-    trained = adapter_keywords(adapter) if adapter else {"freeze": [_ALL_BUT_THE_LAST_NORM]}
+    if adapter and flags["train_mtp"]:
+        raise UserError("--mtp scores a whole model. Merge the adapter first, with `export --merge`.")
+    frozen = [_ALL_BUT_THE_LAST_NORM, *([r"^mtp\."] if flags["train_mtp"] else [])]
+    trained = adapter_keywords(adapter) if adapter else {"freeze": frozen}
     keywords = {"seq_len": AUTO} | given_keywords(flags) | trained
     options = api.TrainingOptions(adapter=str(adapter) if adapter else None)
     evaluated = RunData(model, data, options, data_options, is_held_out=True)

@@ -47,7 +47,7 @@ _FIXED = {
     "no_shuffle": "had another choice of --no-shuffle",
 }
 _FINGERPRINTS = {
-    "trained": "trains other tensors, by its --lora-target-modules, --freeze or --train-only",
+    "trained": "trains other tensors, by its --lora-target-modules, --freeze, --train-only or --train-mtp",
     "model_fingerprint": "started from other weights",
     "model_checksum": "started from other weights",
     "adapter_fingerprint": "started from another --adapter, or from none",
