@@ -7,6 +7,7 @@ from collections import defaultdict
 from collections.abc import Iterable, Iterator, Sequence
 from dataclasses import replace
 from functools import cached_property, lru_cache
+from itertools import pairwise
 from pathlib import Path
 from typing import NamedTuple
 
@@ -23,14 +24,17 @@ from trainer_runtime.checkpoints.manifest import (
     read_manifest,
 )
 from trainer_runtime.errors import UserError
-from trainer_runtime.program import Model, Program
+from trainer_runtime.program import MTP_PREFIX, Model, Program
 from trainer_runtime.rank import Rank
 from trainer_runtime.system.durable_files import Heartbeat, no_heartbeat
 from trainer_runtime.system.parallel import map_ahead
 from trainer_runtime.system.progress import ProgressBar
+from trainer_runtime.weights.experts import place_in_stack
+from trainer_runtime.weights.export import round_for_export
 from trainer_runtime.weights.layout import INDEX_FILE, Layout
 from trainer_runtime.weights.matching import check_config, check_shapes, match_names
 from trainer_runtime.weights.peft_format import ADAPTER_CONFIG_FILE, ADAPTER_SIDE_FILES
+from trainer_runtime.weights.shards import SPAN_ELEMENTS
 from trainer_runtime.weights.side_files import is_side_file
 from trainer_runtime.weights.tensor_files import CHUNK_BYTES, TensorFile, joined
 
@@ -137,13 +141,15 @@ class Checkpoint:
         return {key: sorted(stored) for key, stored in ranges.items()}
 
     def check_fits(self, model: Model) -> None:
-        """Checks the checkpoint against `model`, and makes the tensors that it left frozen readable."""
+        """Checks the checkpoint against `model`, and makes the tensors that it left frozen readable.
+
+        A multi-token prediction head that it trained, and that `model` lacks, is carried from then on.
+        """
         check_config(model, self.folder / SIDE_FOLDER)
-        trained = self.manifest.layout.trained
-        if len(set(trained.values())) < len(model.tensors):
-            frozen = match_names(model, self.manifest.layout.carried, self.folder)
-            self._frozen = replace(self.layout, trained=frozen)
-            self.layout = replace(self.layout, trained=trained | frozen)
+        layout, ours = self.manifest.layout, {tensor.name for tensor in model.tensors}
+        trained = {at: it for at, it in layout.trained.items() if it in ours or not it.startswith(MTP_PREFIX)}
+        frozen = match_names(model, layout.carried, self.folder) if ours - {*trained.values()} else {}
+        self._frozen, self.layout = replace(layout, trained=frozen), replace(layout, trained=trained | frozen)
         check_shapes(model, self.layout, self.folder)
 
     def check_trains_the_same(self, program: Program) -> None:
@@ -155,7 +161,7 @@ class Checkpoint:
         }:
             raise UserError(
                 f"{self.folder} trains other tensors than this trainer does. Build it with that run's "
-                "--lora-r, --lora-target-modules or --freeze, or choose another --output-dir."
+                "--lora-r, --lora-target-modules, --freeze or --train-mtp, or choose another --output-dir."
             )
 
     def files_holding(self, name: str, start: int, stop: int, part: StoredPart) -> list[str]:
@@ -172,7 +178,12 @@ class Checkpoint:
         return joined(values)
 
     def read_carried(self, name: str) -> Iterator[bytes]:
-        return self._carried[name].read_bytes(name)
+        if name not in (layout := self.manifest.layout).trained:
+            return self._carried[name].read_bytes(name)
+        tensor = next(it for it in layout.tensors if it.name == name)
+        origin = place_in_stack(name)[1] * tensor.size
+        edges = pairwise([*range(origin, origin + tensor.size, SPAN_ELEMENTS), origin + tensor.size])
+        return (round_for_export(tensor, self.read(layout.trained[name], *it)).tobytes() for it in edges)
 
     def _find(
         self, name: str, start: int, stop: int, part: StoredPart
