@@ -10,6 +10,7 @@ from typing import Any
 from trainer_compiler.configs import common, preferences, tables
 from trainer_compiler.configs.data_sets import Choices, take_sources
 from trainer_compiler.configs.translation import (
+    DIFFERENT,
     IDLE,
     INVALID,
     NEEDLESS,
@@ -232,10 +233,9 @@ def _read_adapter(config: Translation) -> None:
     config.drop_if_off("adapter")
     kind = config.take("adapter")
     if kind == "qlora":
-        advice = "The base model is not quantised here. Use `adapter: lora`, which keeps it in bf16."
-        config.remark(UNSUPPORTED, "adapter: qlora", advice)
+        config.remark(DIFFERENT, "adapter: qlora", tables.UNQUANTISED_BASE)
     elif kind not in (None, "lora"):
-        config.remark(REFUSED, f"adapter: {shown(kind)}", "Only `adapter: lora` is implemented.")
+        config.remark(REFUSED, f"adapter: {shown(kind)}", "Choose from lora and qlora.")
     common.read_lora(config, "adapter", kind is not None, tables.AXOLOTL_LORA)
 
 

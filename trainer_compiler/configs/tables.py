@@ -21,7 +21,9 @@ _NO_UPLOAD = "Nothing is uploaded. `hf upload REPOSITORY OUTPUT_DIR/final` does 
 _PLAIN_LOSS = "The loss is the plain cross-entropy here."
 _NO_NOISE = "No noise is added to the embeddings here."
 _ONLY_ADAMW = "The optimizer is AdamW, with adam_beta1, adam_beta2 and adam_epsilon."
-_BF16_BASE = "The base model is not quantised here. Remove the key, and LoRA keeps the base in bf16."
+UNQUANTISED_BASE = (
+    "The run trains over the unquantised base. What does not fit the GPU is streamed from host memory."
+)
 _OWN_FOLDER = "The model is as its own files say. Edit a copy of its folder, and name that."
 _REVISION = "Fetch that revision with `hf download --revision`, and name its folder as the model."
 _PLAIN_DPO = "DPO has its plain loss here. Remove the key to train with it."
@@ -60,7 +62,7 @@ SHARED = (
     Rule(DIFFERENT, "group_by_length", _ANY_LENGTH),
     Rule(DIFFERENT, "hub_model_id hub_strategy hub_revision", _NO_UPLOAD),
     Rule(DIFFERENT, "overwrite_output_dir", "Only --overwrite-output-dir in the command deletes a run."),
-    Rule(UNSUPPORTED, "load_in_4bit load_in_8bit", _BF16_BASE),
+    Rule(DIFFERENT, "load_in_4bit load_in_8bit", UNQUANTISED_BASE),
     Rule(UNSUPPORTED, "neftune_noise_alpha", _NO_NOISE),
     Rule(UNSUPPORTED, "optim_args optim_target_modules", _ONLY_ADAMW),
     Rule(UNSUPPORTED, "dataloader_drop_last", "Every epoch trains on all of its rows."),
@@ -92,7 +94,7 @@ AXOLOTL_LORA = (
     Rule(DIFFERENT, "merge_lora merge_method", "final/ holds the adapter. `export --merge` merges it."),
     Rule(UNSUPPORTED, "loraplus_lr_ratio", "Both halves of an adapter have one learning rate here."),
     Rule(UNSUPPORTED, "lora_rank_pattern lora_alpha_pattern", "All adapters have one rank and alpha here."),
-    Rule(UNSUPPORTED, "peft", "LoftQ is for quantised bases, which are not here."),
+    Rule(UNSUPPORTED, "peft", "LoftQ makes up for quantising the base, which is not done here."),
     Rule(UNSUPPORTED, "peft_init_lora_weights", "Adapters start as PEFT's do by default.", unless="true"),
     Rule(
         REFUSED,
@@ -199,9 +201,11 @@ _CAUSAL_MODELS = """
     Qwen3_5ForCausalLM Qwen3_5ForConditionalGeneration Qwen3MoeForCausalLM Qwen3_5MoeForCausalLM
     Qwen3_5MoeForConditionalGeneration
 """
-_KERNEL_PLUGINS = """
+# Those that only choose kernels, sharding or a logger.
+_NEEDLESS_PLUGINS = """
     [] axolotl.integrations.liger.LigerPlugin axolotl.integrations.kernels.KernelsPlugin
-    axolotl.integrations.cut_cross_entropy.CutCrossEntropyPlugin
+    axolotl.integrations.cut_cross_entropy.CutCrossEntropyPlugin axolotl.integrations.swanlab.SwanLabPlugin
+    axolotl.integrations.expert_parallel.ExpertParallelPlugin
 """
 AXOLOTL = (
     Rule(
@@ -252,6 +256,7 @@ AXOLOTL = (
     Rule(NEEDLESS, "freeze_mm_modules", "A vision tower is never trained."),
     # Axolotl's own bookkeeping.
     Rule(IDLE, "strict is_preprocess axolotl_config_path total_num_tokens total_supervised_tokens"),
+    Rule(IDLE, "eta_min"),  # which its examples set, and it never reads
     Rule(DIFFERENT, "float16 float32", _PRECISION),
     Rule(DIFFERENT, "fp8_config", "fp8 has this trainer's own scaling."),
     Rule(DIFFERENT, "tokenizer_legacy", "tokenizer.json is used as it stands."),
@@ -274,7 +279,10 @@ AXOLOTL = (
         """use_mlflow mlflow_tracking_uri mlflow_experiment_name mlflow_run_name hf_mlflow_log_artifacts
         use_comet comet_api_key comet_workspace comet_project_name comet_experiment_key comet_mode
         comet_online comet_experiment_config use_trackio trackio_project_name trackio_run_name
-        trackio_space_id use_otel_metrics otel_metrics_host otel_metrics_port""",
+        trackio_space_id use_otel_metrics otel_metrics_host otel_metrics_port use_swanlab swanlab_project
+        swanlab_experiment_name swanlab_description swanlab_mode swanlab_workspace swanlab_api_key
+        swanlab_log_model swanlab_web_host swanlab_api_host swanlab_lark_webhook_url swanlab_lark_secret
+        swanlab_log_completions swanlab_completion_log_interval swanlab_completion_max_buffer""",
         OTHER_LOGGERS,
     ),
     Rule(
@@ -296,7 +304,15 @@ AXOLOTL = (
         gradio_temperature""",
         "Evaluation scores the held-out data, and no text is generated.",
     ),
-    Rule(UNSUPPORTED, "gptq bnb_config_kwargs nf4_backend quantize_moe_experts", _BF16_BASE),
+    Rule(DIFFERENT, "bnb_config_kwargs nf4_backend quantize_moe_experts", UNQUANTISED_BASE),
+    Rule(
+        DIFFERENT,
+        "processor_type",
+        "Images are read as the model's own processor reads them, and the vision tower stays frozen.",
+    ),
+    Rule(
+        UNSUPPORTED, "image_size image_resize_algorithm", "Images keep their shape. max_pixels limits them."
+    ),
     Rule(UNSUPPORTED, "noisy_embedding_alpha", _NO_NOISE),
     Rule(UNSUPPORTED, "early_stopping_patience", "Use load_best_model_at_end, which exports the best step."),
     Rule(UNSUPPORTED, "eval_sequence_len", "Held-out documents have the limit that sequence_len gives."),
@@ -323,7 +339,7 @@ AXOLOTL = (
     ),
     Rule(UNSUPPORTED, "pretrain_multipack_attn", _APART, unless="true"),
     Rule(UNSUPPORTED, "pretraining_sample_concatenation", _APART),
-    Rule(REFUSED, "plugins", "Axolotl's plugins cannot run here. Remove them.", unless=_KERNEL_PLUGINS),
+    Rule(REFUSED, "plugins", "Axolotl's plugins cannot run here. Remove them.", unless=_NEEDLESS_PLUGINS),
     Rule(
         REFUSED,
         "model_type type_of_model",
@@ -343,11 +359,9 @@ AXOLOTL = (
         "tokenizer_use_mistral_common",
         "Remove the key to use the model's tokenizer.json and chat template.",
     ),
-    Rule(
-        REFUSED,
-        "processor_type processor_kwargs image_size image_resize_algorithm role_boundaries",
-        "Images and audio are not trained here. For data that is all text, remove the key.",
-    ),
+    Rule(REFUSED, "processor_kwargs", "Remove the key, and limit the images' size with max_pixels."),
+    Rule(REFUSED, "role_boundaries", "Turns are found in the chat template. Remove the key."),
+    Rule(REFUSED, "gptq", "Remove the key, and name the model's bf16 or FP8 release.", flag="model"),
     Rule(
         REFUSED,
         """qat quantization model_quantization_config model_quantization_config_kwargs nvfp4_merge_aware

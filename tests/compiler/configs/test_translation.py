@@ -223,7 +223,7 @@ def test_a_file_is_read_in_the_light_of_the_command_line(text, typed, expected):
         (TRL_LORA + "lora_modules_to_save: [lm_head]", "lora_modules_to_save"),
         ("datasets: [{path: a/b, fraction: 0.5}]", "fraction"),
         (AXOLOTL + "model_type: AutoModelForSequenceClassification", "model_type"),
-        (AXOLOTL + "processor_type: AutoProcessor", "Images"),
+        (AXOLOTL + "gptq: true", "bf16 or FP8 release"),
         (AXOLOTL + "mixlora_num_experts: 8", "not implemented"),
         (AXOLOTL + "chat_template: metharme", "chat_template_jinja"),
         (AXOLOTL + "plugins: [axolotl.integrations.liger.Other]", "plugins"),
@@ -248,11 +248,21 @@ def test_no_flag_gets_past_a_key_that_decides_what_is_trained(dry_run, text, key
 def test_keys_that_tune_the_training_are_refused_together_and_a_flag_goes_on(dry_run):
     Path("zero.json").write_text('{"optimizer": {"type": "Lamb"}}')
     text = AXOLOTL + "optimizer: muon\nneftune_noise_alpha: 5\nlr_scheduler: rex\nflash_attention: 1\n"
-    text += "adapter: qlora\nlora_r: 2\nload_in_4bit: true\nlora_dropout: 0.1\ndeepspeed: zero.json"
-    keys = "muon", "neftune_noise_alpha", "rex", "qlora", "load_in_4bit", "lora_dropout", "deepspeed"
+    text += "adapter: lora\nlora_r: 2\npeft_use_dora: true\ndeepspeed: zero.json"
+    keys = "muon", "neftune_noise_alpha", "rex", "peft_use_dora", "deepspeed"
     dry_run(text).refused(*keys, "Needless here", "flash_attention", "pass --ignore-unsupported")
     stderr = dry_run(text, "--ignore-unsupported").succeeded().stderr
     assert all(key in stderr.partition("Ignored")[2] for key in keys)
+
+
+@pytest.mark.parametrize(
+    "text",
+    [AXOLOTL + "adapter: qlora\nlora_r: 2\nload_in_4bit: true", TRL_LORA + "lora_r: 2\nload_in_8bit: true"],
+    ids=last_line,
+)
+def test_a_base_that_is_to_be_quantised_is_not_and_the_run_says_so(dry_run, text):
+    assert flags_of(text)["lora_r"] == 2 and "precision" not in flags_of(text)
+    assert "trains over the unquantised base" in dry_run(text).succeeded().stderr.partition("Different")[2]
 
 
 def test_the_dropout_that_trl_implies_is_refused_and_the_remedy_works(dry_run):
