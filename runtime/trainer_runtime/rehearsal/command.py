@@ -15,9 +15,10 @@ from trainer_runtime.checkpoints.weight_sources import side_folder
 from trainer_runtime.data import TOKENIZER_FILES, DataOptions, Packing, pack_rows, with_data_options
 from trainer_runtime.hosting.options import cuda_graphs_option
 from trainer_runtime.package import Package
-from trainer_runtime.program import Job
+from trainer_runtime.program import PEAK_LOAD, Job
 from trainer_runtime.rehearsal.lone_rank import LoneRank, run_alone
 from trainer_runtime.rehearsal.profile import PROFILE_FILE, Profile
+from trainer_runtime.rehearsal.routing import ForcedRouting
 from trainer_runtime.rehearsal.steps import OPTIONS, TimedStep, take_steps
 from trainer_runtime.rehearsal.weights import fill_weights
 from trainer_runtime.training.startup.training_data import read_corpus
@@ -38,6 +39,11 @@ from trainer_runtime.weights.hub import model_folder
 )
 @click.option("--data", multiple=True, metavar="FILE", help="Time full rows of this data, not random tokens.")
 @click.option("--model", metavar="CHECKPOINT", help="Lends --data its tokenizer. Its weights are not read.")
+@click.option(
+    "--busy-share",
+    type=click.FloatRange(0, 1),
+    help="Force a mixture's routing: a tenth of the experts get this share of the tokens. 0.1 is even.",
+)
 @with_data_options
 @cuda_graphs_option
 @click.pass_obj
@@ -49,6 +55,7 @@ def rehearse(
     cuda_graphs: bool,
     data: tuple[str, ...],
     model: str | None,
+    busy_share: float | None,
     data_options: DataOptions,
 ) -> None:
     """Time one rank at full size on one device, with random weights.
@@ -59,8 +66,9 @@ def rehearse(
     if model and not data:
         raise click.UsageError("--model only lends its tokenizer to --data. Give both, or neither.")
     rows = _read_rows(package, data, model, data_options) if data else None
-    work = partial(_rehearse, steps, profile_file is not None, rows)
-    result, timings = run_alone(package, work, cuda_graphs)
+    routing = None if busy_share is None else ForcedRouting.of(package.program, busy_share)
+    work = partial(_rehearse, steps, profile_file is not None, rows, routing)
+    result, timings = run_alone(package, work, cuda_graphs, changed=routing.program if routing else None)
     click.echo(json.dumps(result))  # first, so that a file that cannot be written does not lose it
     if profile_file:
         profile_file.write_text(json.dumps(result | timings), encoding="utf-8")
@@ -76,15 +84,19 @@ def _read_rows(package: Package, data: tuple[str, ...], model: str | None, optio
 
 
 def _rehearse(
-    steps: int, profiling: bool, data: Packing | None, rank: LoneRank
+    steps: int, profiling: bool, data: Packing | None, routing: ForcedRouting | None, rank: LoneRank
 ) -> tuple[dict[str, Any], dict[str, Any]]:
     fill_weights(rank, OPTIONS.seed)
+    if routing:
+        routing.write(rank)
     taken = []
     for number, step in enumerate(islice(take_steps(rank, data), steps + 1)):
         taken.append(step)
         name = f"step {number}" if number else "warm-up"
         click.echo(f"{name}: {step.seconds:.4f} s, loss {step.outcome.loss:.4f}", err=True)
     result = _summarise(rank, taken[1:])
+    if (peak_load := taken[-1].outcome.sums.get(f"{PEAK_LOAD}_sum")) is not None:
+        result[PEAK_LOAD] = peak_load / rank.program.job.accumulation_steps
     if data:
         tokens, seconds = sum(it.num_tokens for it in taken[1:]), sum(it.seconds for it in taken[1:])
         result["data_tokens_per_second_per_gpu"] = tokens / seconds / rank.program.job.context_ranks

@@ -15,7 +15,7 @@ from trainer_runtime.hosting.options import DEFAULT_TIMEOUT_SECONDS
 from trainer_runtime.hosting.signals import StopRequest
 from trainer_runtime.hosting.threads import run_threads
 from trainer_runtime.package import Package
-from trainer_runtime.program import Entry
+from trainer_runtime.program import Entry, Program
 from trainer_runtime.rank import Rank
 from trainer_runtime.tensor import Tensor
 
@@ -48,8 +48,10 @@ def run_alone(
     worker: Callable[[LoneRank], Result],
     cuda_graphs: bool,
     timeout: float = DEFAULT_TIMEOUT_SECONDS,
+    changed: Program | None = None,
 ) -> Result:
-    program = package.program
+    """Runs `worker` with rank 0 of the package's Program, or of a `changed` one that has the same kernels."""
+    program = changed or package.program
 
     def on_the_cpu(peers: Peers) -> Result:
         require_host_memory(sum(program.arena_bytes.values()), "The CPU device")

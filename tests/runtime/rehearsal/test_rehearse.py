@@ -3,8 +3,8 @@ import json
 import numpy as np
 import pytest
 
-from tests.support.models import build_package
-from tests.support.trainers import HYBRID, SEQ_LEN, VOCABULARY, Trainer, trainer
+from tests.support.models import build_package, compile_program
+from tests.support.trainers import HYBRID, HYBRID_MIXTURE, SEQ_LEN, VOCABULARY, Trainer, trainer
 from trainer_compiler.assets import HARDWARE_SPECS
 from trainer_compiler.ops import run_reference
 from trainer_compiler.report.measured import with_profile
@@ -13,6 +13,7 @@ from trainer_runtime.program import Record, Wait
 from trainer_runtime.rehearsal import weights
 from trainer_runtime.rehearsal.lone_rank import run_alone
 from trainer_runtime.rehearsal.profile import Profile
+from trainer_runtime.rehearsal.routing import ForcedRouting, skewed_logits
 
 
 @pytest.mark.parametrize(("gpus", "accumulation"), [("cpu", 1), ("3xcpu", 2)])
@@ -111,3 +112,23 @@ def test_on_a_gpu_graphs_change_nothing(tmp_path):
     assert (replayed["loss"], replayed["grad_norm"]) == (queued["loss"], queued["grad_norm"])
     assert 0 < replayed["peak_bytes"] <= built.program.arena_bytes["device"]
     assert 0 < replayed["compute_idle_share"] < 1
+
+
+@pytest.mark.parametrize("share", [0.1, 0.5])
+def test_a_tenth_of_the_experts_get_the_busy_share(share):
+    logits = skewed_logits(4096, 250, 8, share)
+    loads = np.sort(logits.sum(axis=0))
+    assert (logits.sum(axis=1) == 8).all()
+    assert loads[-25:].sum() / loads.sum() == pytest.approx(share, abs=0.02)
+
+
+def test_a_forced_routing_reaches_every_layer_and_the_kernels():
+    built = trainer(HYBRID_MIXTURE, "2xcpu")
+    experts, chosen = (HYBRID_MIXTURE[key] for key in ("num_experts", "num_experts_per_tok"))
+    assert built.run("rehearse", steps=1, busy_share=1).succeeded().json["peak_load"] == experts / chosen
+    assert built.run("rehearse", steps=1).succeeded().json["peak_load"] < experts / chosen
+    assert "has none" in trainer(HYBRID, "cpu").run("rehearse", busy_share=0.5).stderr
+
+    forced = ForcedRouting.of(compile_program("qwen3-30b-a3b", "H200", layers=1, seq_len=256), 0.5)
+    routes = [it for it in forced.program.entries["micro_step"] if getattr(it, "operator", "") == "route"]
+    assert routes and all(it.calls[0].arguments[0] == forced.logits for it in routes)
