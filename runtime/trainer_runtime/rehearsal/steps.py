@@ -38,8 +38,9 @@ def take_steps(rank: LoneRank, data: Packing | None = None) -> Iterator[TimedSte
     rows = _full_rows(data) if data else (_random_row(program, random) for _ in itertools.count())
     engine = RankEngine(rank, OPTIONS.seed)
     engine.wait()  # so that earlier work is not timed
-    while True:
-        yield _take_step(rank, engine, list(itertools.islice(rows, program.job.accumulation_steps)))
+    updates = (list(itertools.islice(rows, program.job.accumulation_steps)) for _ in itertools.count())
+    for present, _ in itertools.pairwise(updates):  # as in a run, the next one's images are decoded meanwhile
+        yield _take_step(rank, engine, present)
 
 
 def _take_step(rank: LoneRank, engine: RankEngine, rows: list[Row]) -> TimedStep:

@@ -33,12 +33,15 @@ def fill_weights(rank: LoneRank, seed: int) -> None:
     program, by_group = rank.program, defaultdict(list)
     # An adapter's B starts as zeros, which would hide its term from `check`.
     adapters = (replace(tensor, initialiser=_TRAINED_ADAPTER) for tensor in program.model.adapters)
-    model = replace(program.model, tensors=(*program.model.tensors, *adapters))
+    tower, tower_groups = (program.tower.tensors, program.tower.groups) if program.tower else ((), ())
+    model = replace(program.model, tensors=(*program.model.tensors, *adapters, *tower))
     weights = RandomWeights(model, seed)
     for tensor in model.tensors:
         by_group[tensor.group].append(tensor)
     flats: list[tuple[str, Tensor, Tensor | None]] = [(g.name, g.master, None) for g in program.groups]
-    for name, flat, scale_port in flats + [(g.name, g.weights, g.scale) for g in program.frozen]:
+    for name, flat, scale_port in flats + [
+        (g.name, g.weights, g.scale) for g in (*program.frozen, *tower_groups)
+    ]:
         for run in _runs(by_group[name], flat.size):
             shard = flat.columns(run.start, run.stop)
             filled = min(DRAWN_ELEMENTS, shard.size)
