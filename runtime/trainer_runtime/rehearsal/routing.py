@@ -17,7 +17,7 @@ _ALIGNMENT = 256
 
 
 def skewed_logits(tokens: int, experts: int, chosen: int, busy_share: float) -> np.ndarray:
-    """Logits with which a random tenth of the experts get that share of all choices, and the rest the others."""
+    """Draws logits with which a random tenth of the experts get that share of all the choices."""
     random, busy = np.random.default_rng(0), max(1, round(BUSY_EXPERTS * experts))
     least, most = max(0, chosen - (experts - busy)), min(chosen, busy)
     of_busy = np.clip(np.floor(busy_share * chosen + random.random((tokens, 1))), least, most)
