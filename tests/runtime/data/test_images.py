@@ -309,6 +309,14 @@ def test_a_bad_record_is_named_or_skipped_on_request(read, tmp_path):
     assert sum(tally.count for tally in corpus.tallies if tally.dropped) == len(BAD)
 
 
+@pytest.mark.parametrize("more", [{"rejected_response": "A dog."}, {"question": "Who?", "answer": "Tom."}])
+def test_the_fields_that_a_refusal_names_include_the_images(read, more):
+    with pytest.raises(UserError) as refusal:
+        read([about("cat.png") | more])
+    fields = re.search(r"--data-fields ([\w,=]+)", str(refusal.value))[1]
+    assert read([about("cat.png") | more], data_fields=fields).images
+
+
 def test_a_trainer_without_a_tower_refuses_or_skips_images(read, model, tmp_path):
     expected = read([asking("Who?")]).fingerprint
     read([about("cat.png"), asking("Who?")])

@@ -89,7 +89,7 @@ def read_example(
     columns = fields
     if (named_columns or record_format) and not paired:
         columns = chosen_columns(fields, named_columns or {}, record_format)
-    images = _take_media(fields, columns)
+    images = _read_media(fields, columns)
     if not paired:
         refuse_comparisons(fields if record_format == "trl" and not named_columns else columns)
     example: Example
@@ -101,6 +101,8 @@ def read_example(
         example, rest = _prompted(columns, PROMPT_FORMATS[record_format])
     else:
         example, rest = _read_form(columns)
+    if images:
+        rest = {name: it for name, it in rest.items() if name not in IMAGE_FIELDS}
     example = with_images(example, images, rest)
     if not isinstance(example, Text | Pair):  # whose label is its class
         refuse_undesirable(whole, may_be_a_class=bool(chosen_fields or named_columns or record_format))
@@ -117,15 +119,13 @@ def read_example(
     )
 
 
-def _take_media(fields: Fields, columns: Fields) -> list[ImageSource] | None:
-    """Removes the record's images, which no format leaves out unless it reads plain text."""
+def _read_media(fields: Fields, columns: Fields) -> list[ImageSource] | None:
+    """The record's images, which no format leaves out unless it reads plain text."""
     holder = columns if "text" in columns else fields
     refuse_other_media(holder)
-    if images := take_images(holder):
-        for name in IMAGE_FIELDS:
-            columns.pop(name, None)
-        if isinstance(prompt := columns.get("prompt"), str):  # only a chat has a place for an image
-            columns["prompt"] = [{"role": "user", "content": prompt}]
+    images = take_images(dict(holder))
+    if images and isinstance(prompt := columns.get("prompt"), str):  # only a chat has a place for an image
+        columns["prompt"] = [{"role": "user", "content": prompt}]
     return images
 
 
@@ -212,7 +212,8 @@ def _read_form(fields: Fields) -> tuple[Example, Fields]:
     text = str(fields.get("text") or answer)
     if answer in text and all(answer in other or other in answer for other in others):
         return found[0]
-    used = dict.fromkeys([*(name for name in fields if name not in found[0][1]), "system", "tools"])
+    needed = (name for name in fields if name not in found[0][1] or name in IMAGE_FIELDS)
+    used = dict.fromkeys([*needed, "system", "tools"])
     raise BadRecord(
         f"the fields {listed(fields)} can be read in more than one way",
         f"Name those to read, as in --data-fields {','.join(used)}.",

@@ -45,7 +45,7 @@ def _chat_with(chat: Chat, images: list[ImageSource] | None, unused: dict[str, A
         messages = [it if it["role"] == "assistant" else with_placeholders_marked(it) for it in messages]
         first = next((at for at, it in enumerate(messages) if it["role"] == "user"), None)
         if first is not None and not any(IMAGES in it for it in messages):  # as in TRL and ms-swift
-            messages[first] = with_placeholders_marked(messages[first], unless_any=len(images))
+            messages[first] = with_placeholders_marked(messages[first], leading=len(images))
     given = [source for it in messages for source in it.get(IMAGES, ())]
     if images and given == images:  # the record repeats what its parts say
         return chat

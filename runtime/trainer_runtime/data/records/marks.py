@@ -7,6 +7,7 @@ from typing import Any
 
 from trainer_runtime.data.problems import BadRecord
 from trainer_runtime.data.records.fields import keyword
+from trainer_runtime.data.records.media import IMAGE_FIELDS
 from trainer_runtime.system.terminal_text import quoted
 
 # On a turn. In order: OpenAI's, Axolotl's two, ms-swift's two, and LlamaFactory's.
@@ -130,7 +131,8 @@ def refuse_comparisons(fields: dict[str, Any]) -> None:
 
 def _better_answer_fields(fields: dict[str, Any]) -> str:
     """The --data-fields that reads the preferred answers, with fields that other records may have."""
-    chosen, context = fields.get("chosen"), "system,tools,chat_template_kwargs"
+    chosen = fields.get("chosen")
+    context = ",".join(["system,tools,chat_template_kwargs", *filter(fields.__contains__, IMAGE_FIELDS)])
     chat = next((name for name in ("messages", "conversations", "conversation") if name in fields), None)
     if "chosen_messages" in fields:
         return f"messages=chosen_messages,{context}"

@@ -65,11 +65,11 @@ _IMAGE_PARTS = ("image", "image_url", "input_image", "inline_data", "inlinedata"
 _MEDIA = ("image", "video", "audio", "file", "document", "inline_data", "inlinedata")
 
 
-def with_placeholders_marked(message: Message, unless_any: int = 0) -> Message:
-    """The message with a mark for each `<image>` or, if it has none, with so many marks before its text."""
+def with_placeholders_marked(message: Message, leading: int = 0) -> Message:
+    """The message with a mark for each `<image>` or, if it has none, with `leading` marks before its text."""
     content, count = _PLACEHOLDER.subn(IMAGE_MARK, message["content"])
     if not count:
-        content, count = IMAGE_MARK * unless_any + content, unless_any
+        content, count = IMAGE_MARK * leading + content, leading
     return message | {"content": content, IMAGES: [None] * count} if count else message
 
 
@@ -178,10 +178,9 @@ def _with_images(message: Message, of_parts: list[ImageSource | None], listed: l
     """Adds the images of the message's parts, or else those that it lists beside its content."""
     if message["role"] == "assistant":
         raise BadRecord("an assistant's turn has an image", "The model writes only text. Move the image.")
-    places = of_parts or with_placeholders_marked(message, len(listed))[IMAGES]
-    if listed and places != [None] * len(listed):
-        raise count_mismatch(places.count(None), len(listed))
-    marked = message if of_parts else with_placeholders_marked(message, len(listed))
+    marked = message | {IMAGES: of_parts} if of_parts else with_placeholders_marked(message, len(listed))
+    if listed and marked[IMAGES] != [None] * len(listed):
+        raise count_mismatch(marked[IMAGES].count(None), len(listed))
     return marked | {IMAGES: listed or of_parts}
 
 
