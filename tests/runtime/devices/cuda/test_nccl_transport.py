@@ -4,6 +4,7 @@ import ctypes
 import os
 import threading
 from contextlib import ExitStack
+from dataclasses import replace
 from types import SimpleNamespace
 
 import numpy as np
@@ -59,6 +60,7 @@ def node(monkeypatch, tmp_path):
     monkeypatch.setattr("os.environ", dict(os.environ))  # which NCCL's settings go into
     monkeypatch.setattr("trainer_runtime.devices.cuda.collectives.over_nccl.VERDICT_SECONDS", 0)
     driver, program = FakeDriver(monkeypatch), toy_package(tmp_path, RANKS)
+    program = replace(program, entries=program.entries | {"tower_8": ()})
     driver.count = RANKS
 
     def run(worker, **hosting):
@@ -83,12 +85,23 @@ def test_it_trains_and_ends_in_order(node, graphs):
     assert node.nccl.endings == ["destroyed"] * RANKS
 
 
-@pytest.mark.parametrize(("graphs", "captures"), [(None, 0), (True, 3 * RANKS)])
+@pytest.mark.parametrize(("graphs", "captures"), [(None, 0), (True, 4 * RANKS)])
 def test_threads_use_graphs_only_when_asked(node, graphs, captures):
     uploads = []
     node.driver.replace("cuGraphUpload", lambda *_: uploads.append(1))
     assert node.run(train_once, cuda_graphs=graphs) == expected_once(RANKS)
     assert len(uploads) == captures
+
+
+@pytest.mark.parametrize("graphs", [True, False])
+def test_ranks_with_unequally_many_images_stay_in_step(node, graphs):
+    def worker(rank):
+        for _ in range(2 * rank.index):
+            rank.run("tower_8")
+        rank.exchange(None)
+        return train_once(rank)
+
+    assert node.run(worker, cuda_graphs=graphs) == expected_once(RANKS)
 
 
 @pytest.mark.parametrize(("visible", "tasks", "warnings"), [(1, "2,1", 1), (1, "1(x3)", 0), (3, "3", 0)])
