@@ -130,7 +130,9 @@ class Scores:
         index = self._corpus.index
         figures = {f"eval_{name}": mean for name, mean in self._means(np.arange(len(index))).items()}
         for name, files in named_parts(self._corpus).items() if by_file else ():
-            figures[f"eval_{name}_loss"] = self._means(np.flatnonzero(np.isin(index["file"], files)))["loss"]
+            key = f"eval_{name}_loss"
+            key = f"eval_{name}_file_loss" if key in figures else key  # a file may be called mtp
+            figures[key] = self._means(np.flatnonzero(np.isin(index["file"], files)))["loss"]
         return figures
 
     def records(self) -> Iterator[dict[str, Any]]:
@@ -184,6 +186,6 @@ def _short_names(paths: Sequence[Path]) -> list[str]:
     whole = [os.path.abspath(path) for path in paths]
     relative = [os.path.relpath(path, os.path.commonpath([*map(os.path.dirname, whole)])) for path in whole]
     for names in ([path.stem for path in paths], [os.path.splitext(it)[0] for it in relative], relative):
-        if len(set(names)) == len(names) and "mtp" not in names:  # eval_mtp_loss is taken
+        if len(set(names)) == len(names):
             return names
     return [f"{name}_{number}" for number, name in enumerate(relative, 1)]
