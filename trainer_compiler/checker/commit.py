@@ -1,8 +1,9 @@
 """An update happens on all ranks or on none.
 
-One `commit` decides, from figures that are the same on every rank and that every gradient went into. Only
-`adam_w` changes weights and moments, and only as that decision tells it. Where they lie in host memory, it
-works on a copy: one transfer brings that to the GPU, and one takes its result back.
+One `commit` decides for the model, and a `commit_apart` for a block that learns apart from it, each from
+figures that are the same on every rank and that all of its gradients went into. Only `adam_w` changes weights
+and moments, and only as such a decision tells it. Where they lie in host memory, it works on a copy: one
+transfer brings that to the GPU, and one takes its result back.
 """
 
 from __future__ import annotations
@@ -20,19 +21,32 @@ def check_commit(program: Program) -> None:
     commits = _computes(update, "commit")
     if len(commits) != 1:
         raise InvalidProgram(f"update has {len(commits)} commits")
-    ((position, commit),) = commits
-    _check_decision(program, commit, update[:position])
-    _check_writers(program, commit, _check_steps(program, position, commit))
+    ((position, commit),), apart = commits, _computes(update, "commit_apart")
+    steps = [
+        (at, step, _last_writer(step.inputs[4], update[:at])) for at, step in _computes(update, "adam_w")
+    ]
+    for at, decider in (*commits, *apart):
+        gradients = [step.inputs[3] for _, step, writer in steps if writer is decider]
+        losses = [program.ports.token_losses] if decider is commit else []
+        _check_decision(program, decider, [*losses, *gradients], update[:at])
+    for at, decider in apart:
+        if (
+            decider.inputs[2] != commit.outputs[1]
+            or _last_writer(decider.inputs[2], update[:at]) is not commit
+        ):
+            raise InvalidProgram(f"{name(decider)} does not follow the commit")
+    _check_writers(program, commit, _check_steps(program, position, steps, [it for _, it in commits + apart]))
 
 
-def _check_decision(program: Program, commit: Compute, before: Sequence[Instruction]) -> None:
-    totals, settings = commit.inputs
+def _check_decision(
+    program: Program, commit: Compute, watched: Sequence[Tensor], before: Sequence[Instruction]
+) -> None:
+    totals, settings = commit.inputs[:2]
     writer = _last_writer(totals, before)
     agreed = isinstance(writer, Collective) and writer.kind == "all_reduce" and writer.destination == totals
     if settings != program.ports.settings or (program.job.ranks > 1 and not agreed):
         raise InvalidProgram("commit decides from figures that may differ between ranks")
     # One bit for each tensor that the decision must have seen. A write to it voids what was seen before.
-    watched = [program.ports.token_losses, *(group.gradient for group in program.groups)]
     bits: dict[int, list[tuple[int, Tensor]]] = defaultdict(list)
     for index, tensor in enumerate(watched):
         bits[tensor.buffer].append((1 << index, tensor))
@@ -50,17 +64,22 @@ def _check_decision(program: Program, commit: Compute, before: Sequence[Instruct
             raise InvalidProgram(f"commit decides without seeing {program.buffers[tensor.buffer].name}")
 
 
-def _check_steps(program: Program, position: int, commit: Compute) -> list[Instruction]:
-    """Returns the instructions that may write weights and moments."""
+def _check_steps(
+    program: Program,
+    position: int,
+    steps: Sequence[tuple[int, Compute, Instruction | None]],
+    commits: Sequence[Compute],
+) -> list[Instruction]:
+    """Checks each step, given with its decision's writer. Returns what may write weights and moments."""
     update = program.entries["update"]
     taken: list[tuple[Tensor, ...]] = []
     writers: list[Instruction] = []
     state = _state_buffers(program)
-    for at, step in _computes(update, "adam_w"):
+    for at, step, decider in steps:
         gradient, decision = step.inputs[3:5]
         if step.outputs != step.inputs[:3]:
             raise InvalidProgram(f"{name(step)} does not update its state in place")
-        if decision != commit.outputs[1] or _last_writer(decision, update[:at]) is not commit:
+        if not any(decider is commit and decision == commit.outputs[1] for commit in commits):
             raise InvalidProgram(f"{name(step)} does not follow the commit")
         if _last_writer(gradient, update[position:at]):
             raise InvalidProgram(f"{name(step)} takes a gradient that has changed since the commit")
