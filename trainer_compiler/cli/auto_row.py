@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import math
 from collections.abc import Mapping, Sequence
-from dataclasses import dataclass, replace
+from dataclasses import dataclass, field, replace
 from functools import cached_property
 from pathlib import Path
 from typing import Any
@@ -46,6 +46,7 @@ class RunData:
     data_options: DataOptions
     leave_out: Sequence[Path] = ()
     is_held_out: bool = False  # `names` are evaluated, and not trained on
+    _corpora: dict[tuple[object, ...], Corpus] = field(default_factory=dict, compare=False)
 
     @cached_property
     def _tokenizer(self) -> Path | None:
@@ -55,17 +56,20 @@ class RunData:
 
     def read(self, job: JobSpec, names: Sequence[str], seq_len: int, held_out: bool) -> Corpus:
         """Tokenizes files into the cache, where the run finds them, since the key lacks the row's length."""
-        return load_corpus(
-            names,
-            with_eos(with_tokens(self._tokenizer, job.model.added_tokens), self.data_options.eos_token),
-            seq_len=seq_len,
-            vocab_size=job.model.vocab_size,
-            options=self.data_options,
-            leave_out=self.leave_out,
-            held_out=held_out,
-            tokens_needed=None if held_out else 0,  # of a stream, only the start
-            pair_room=int(job.share_prefixes * seq_len) if job.objective == "dpo" else None,
-        )
+        pair_room = int(job.share_prefixes * seq_len) if job.objective == "dpo" else None
+        if (key := (*names, seq_len, held_out, pair_room)) not in self._corpora:
+            self._corpora[key] = load_corpus(
+                names,
+                with_eos(with_tokens(self._tokenizer, job.model.added_tokens), self.data_options.eos_token),
+                seq_len=seq_len,
+                vocab_size=job.model.vocab_size,
+                options=self.data_options,
+                leave_out=self.leave_out,
+                held_out=held_out,
+                tokens_needed=None if held_out else 0,  # of a stream, only the start
+                pair_room=pair_room,
+            )
+        return self._corpora[key]
 
 
 def left_to_the_data(keywords: Mapping[str, Any]) -> list[str]:
