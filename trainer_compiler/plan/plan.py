@@ -7,12 +7,13 @@ from dataclasses import dataclass
 from functools import cached_property
 
 from trainer_compiler.ir import Graph
+from trainer_compiler.ir.graph import Role
 from trainer_compiler.models import Definition
 from trainer_compiler.passes.lowering import Lowered
+from trainer_compiler.passes.offload_state import offload_state
 from trainer_compiler.passes.rematerialise import Choice
 from trainer_compiler.plan.choose.activations import Activations
 from trainer_compiler.plan.choose.estimator import Estimator
-from trainer_compiler.plan.choose.placement import state_bytes
 from trainer_compiler.plan.choose.solver import Solution
 from trainer_compiler.plan.choose.strategy import Strategy
 from trainer_compiler.plan.cost import CostModel
@@ -38,14 +39,14 @@ class Plan:
 
     @cached_property
     def evaluation(self) -> Schedule:
-        return schedule(self.lowered.evaluation, self.cost, self.strategy.prefetch_depth)
+        return self._schedule(self.lowered.evaluation)
 
     @cached_property
     def forward_only(self) -> dict[Entry, Schedule]:
         """The schedule of each entry point that has no backward pass."""
         schedules: dict[Entry, Schedule] = {"evaluate": self.evaluation}
         if self.lowered.scoring:
-            schedules["score"] = schedule(self.lowered.scoring, self.cost, self.strategy.prefetch_depth)
+            schedules["score"] = self._schedule(self.lowered.scoring)
         return schedules
 
     @cached_property
@@ -70,9 +71,9 @@ class Plan:
         live = int(self.training.storages.live_bytes().max())
         return budget - (live if live > budget else self.peak_bytes)
 
-    @property
-    def host_state_bytes(self) -> int:
-        return state_bytes(self.lowered.groups, self.job, "host")
+    def host_bytes(self, role: Role) -> int:
+        """The size of the inputs of one role that lie in host memory."""
+        return sum(it.size for it in self.training.storages.all if it.arena == "host" and it.role == role)
 
     @property
     def predicted_seconds(self) -> dict[str, float]:
@@ -106,3 +107,7 @@ class Plan:
         nodes = self.lowered.training.nodes
         as_bf16 = sum(node.operator.flops(node.input_types) / node.operator.peak_multiple for node in nodes)
         return self.job.hardware.peak_flops * (self.model_flops / as_bf16)
+
+    def _schedule(self, graph: Graph) -> Schedule:
+        placed = offload_state(graph, self.solution.placement.inputs)
+        return schedule(placed, self.cost, self.strategy.prefetch_depth)

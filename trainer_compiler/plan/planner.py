@@ -11,7 +11,7 @@ from trainer_compiler.models import Definition
 from trainer_compiler.passes.lowering import Lowered
 from trainer_compiler.plan.choose.activations import Activations
 from trainer_compiler.plan.choose.estimator import WORTHWHILE, Estimator
-from trainer_compiler.plan.choose.placement import Placement
+from trainer_compiler.plan.choose.placement import shard_frozen
 from trainer_compiler.plan.choose.solver import Solution
 from trainer_compiler.plan.choose.strategy import Strategy, Tiling
 from trainer_compiler.plan.plan import Plan
@@ -64,9 +64,10 @@ class Planner:
 
     def unroll(self, strategy: Strategy, solution: Solution) -> Plan:
         """Lowers the whole model, carries out the solver's choices, and schedules the result."""
-        model, lowered, activations = self._lowered(strategy.tiling, solution.placement)
+        model, lowered, activations = self._lowered(strategy.tiling, strategy.shards_frozen)
         choices = activations.named(solution.choices)
-        training = schedule(activations.apply(choices), self.estimator.cost, strategy.prefetch_depth)
+        graph = activations.apply(choices, solution.placement.inputs)
+        training = schedule(graph, self.estimator.cost, strategy.prefetch_depth)
         return Plan(
             self.job, self.estimator, strategy, solution, model, lowered, activations, choices, training
         )
@@ -115,8 +116,8 @@ class Planner:
         handicap = self.estimator.handicap
         return min(filter(None, plans), key=lambda it: handicap(it.strategy) * it.step_seconds, default=None)
 
-    def _lower(self, tiling: Tiling, placement: Placement) -> tuple[Definition, Lowered, Activations]:
-        model = placement.apply(self.estimator.model, self.job.ranks)
+    def _lower(self, tiling: Tiling, shards_frozen: bool) -> tuple[Definition, Lowered, Activations]:
+        model = shard_frozen(self.estimator.model) if shards_frozen else self.estimator.model
         lowered = tiling.lower(model, self.job)
         return model, lowered, Activations(lowered.training, self.estimator.cost)
 

@@ -105,5 +105,5 @@ def _estimate(plan: Plan, budget: int, host: int) -> Solution | None:
 def _least_budget(plan: Plan, host: int) -> int:
     """What the roomiest tiles need with full activation checkpointing. Below it, estimates are too rough."""
     estimator = plan.estimator
-    solver = estimator.solver(Strategy(estimator.tilings[0], frozen=estimator.frozen_choices[-1]))
+    solver = estimator.solver(Strategy(estimator.tilings[0], shards_frozen=estimator.shardings[-1]))
     return rounded_up(round(_CLEARANCE * (solver.checkpointed_bytes(host) or plan.peak_bytes)), 3)

@@ -40,7 +40,7 @@ def placed(job, moments=0.0, masters=0.0, prefetch_depth=1):
     """A Program with those shares of its groups' state in host memory, whether or not it needs to."""
     planner = Planner(job)
     names = [group.name for group in lay_out_groups(planner.estimator.model.parameters, job.ranks)]
-    placement = Placement("whole", *(frozenset(names[: round(it * len(names))]) for it in (moments, masters)))
+    placement = Placement(*(frozenset(names[: round(it * len(names))]) for it in (moments, masters)))
     strategy = Strategy(planner.estimator.tilings[0], prefetch_depth)
     return checked_program(unrolled(planner, strategy=strategy, placement=placement))
 
@@ -130,7 +130,7 @@ def test_state_that_fits_on_the_gpu_leaves_it_only_if_that_is_faster(micro_steps
     plan = planner.fastest()
     stays = replace(plan.estimator.solver(plan.strategy).problem, trained=[])
     on_the_gpu = planner.unroll(plan.strategy, Solver(stays).fastest(job.memory_budget, job.host_memory))
-    assert (plan.step_seconds < 0.99 * on_the_gpu.step_seconds) == pays == (plan.host_state_bytes > 0)
+    assert (plan.step_seconds < 0.99 * on_the_gpu.step_seconds) == pays == (plan.host_bytes("state") > 0)
     assert plan.step_seconds < 1.005 * on_the_gpu.step_seconds
 
 

@@ -9,7 +9,8 @@ import pytest
 
 from trainer_compiler.plan.choose import linear_program, solver
 from trainer_compiler.plan.choose.activations import Activation, Block, Recomputation
-from trainer_compiler.plan.choose.problem import EqualGroups, Peak, Problem, Profile
+from trainer_compiler.plan.choose.placement import EqualGroups
+from trainer_compiler.plan.choose.problem import Peak, Problem, Profile
 
 LAYERS, STATE, MASTERS = 3, 30, 10
 CHOICES = ("keep", "offload", "recompute")
@@ -31,7 +32,7 @@ def random_problem(rng):
         seconds = defaultdict(float, forward=rng.uniform(0.2, 0.8), backward=rng.uniform(0.4, 1.2))
         profiles.append(Profile(block, rng.randrange(50, 90), peaks, 5, seconds, elapsed_seconds=0.2))
     trained = [EqualGroups({"head": LAYERS + 1}, MASTERS, 0)]
-    return Problem(profiles, range(LAYERS + 2), trained, "whole", 1, STATE, 0, 10, 0.0, 1, host_rate=80.0)
+    return Problem(profiles, range(LAYERS + 2), trained, [], 1, STATE, 10, 0.0, 1, host_rate=80.0)
 
 
 def recompute_seconds(block, choices):

@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 from collections import defaultdict
-from collections.abc import Iterator, Mapping, Sequence
+from collections.abc import Collection, Iterator, Mapping, Sequence
 from dataclasses import dataclass, field
 
 from trainer_compiler.ir import Graph, Node, Scope, Value
@@ -11,10 +11,14 @@ from trainer_compiler.ops.matmul.operator import Matmul
 from trainer_compiler.ops.movement.transfers import Fetch
 from trainer_compiler.ops.movement.views import Assembly, View
 from trainer_compiler.passes.narrow import drop_unread_outputs
+from trainer_compiler.passes.offload_state import offload_state
 from trainer_compiler.passes.rematerialise import Choice, rematerialise
 from trainer_compiler.plan.cost import CostModel
 from trainer_compiler.plan.memory.aliasing import whole_of
 from trainer_compiler.plan.memory.storage import stored_bytes
+
+# As a share of the block's output. Smaller values are not worth a transfer, and slow the solver's search.
+SMALLEST_OFFLOAD = 1 / 16
 
 
 @dataclass
@@ -81,6 +85,9 @@ class Activations:
         self._recomputed: list[Value] = []  # whatever is chosen
         for node in forward:
             self._add(node)
+        for block in self.blocks:
+            for activation in block.activations.values():
+                activation.offloadable &= activation.nbytes >= SMALLEST_OFFLOAD * block.checkpoint_bytes
 
     def __iter__(self) -> Iterator[tuple[str, Activation]]:
         return (item for block in self.blocks for item in block.activations.items())
@@ -94,20 +101,21 @@ class Activations:
         blocks = zip(self.blocks, choices, strict=True)
         return dict(pair for block, own in blocks for pair in zip(block.activations, own, strict=True))
 
-    def apply(self, choices: Mapping[str, Choice]) -> Graph:
-        """The graph, with the recomputations and transfers that these choices call for."""
+    def apply(self, choices: Mapping[str, Choice], in_host: Collection[str] = ()) -> Graph:
+        """The graph with the recomputations and transfers that these choices and offloaded inputs need."""
+        graph = offload_state(self._graph, in_host)
         by_value: dict[Value, Choice] = dict.fromkeys(self._recomputed, "recompute")
         by_value |= {value: choices[value.name] for value in self._open}
-        return drop_unread_outputs(rematerialise(self._graph, by_value))
+        # To keep fetched weights would undo their offloading. Only the head needs them again at once.
+        fetches = (it for it in graph.nodes if isinstance(it.operator, Fetch) and it.scope.kind != "head")
+        by_value |= {node.outputs[0]: "recompute" for node in fetches}
+        return drop_unread_outputs(rematerialise(graph, by_value))
 
     def _add(self, node: Node) -> None:
         number, head = self.number(node.scope), len(self.blocks) - 1
         if number == head:
             # Its backward pass follows at once. Only unfused logits are too large to keep.
             self._recomputed += node.outputs if isinstance(node.operator, Matmul) else ()
-            return
-        if isinstance(node.operator, Fetch):
-            self._recomputed += node.outputs  # to keep offloaded weights would undo their offloading
             return
         block = self.blocks[number]
         self._price(node, block)

@@ -10,7 +10,7 @@ from trainer_compiler.passes.groups import Group, lay_out_groups
 from trainer_compiler.passes.trainable import define_trainable
 from trainer_compiler.plan.choose.activations import Activations
 from trainer_compiler.plan.choose.periods import Periods
-from trainer_compiler.plan.choose.placement import Frozen, Placement, frozen_choices, shard_bytes, state_bytes
+from trainer_compiler.plan.choose.placement import equal_blocks, shard_bytes, shard_frozen, state_bytes
 from trainer_compiler.plan.choose.problem import measure
 from trainer_compiler.plan.choose.solver import Solution, Solver
 from trainer_compiler.plan.choose.strategy import Strategy, Tiling, tilings_for
@@ -34,7 +34,8 @@ class Estimator:
     def __init__(self, job: JobSpec, timings: Mapping[str, float] | None = None) -> None:
         self._job, self.cost, self.model = job, CostModel(job, timings), define_trainable(job)
         self.tilings = list(dict.fromkeys(tilings_for(job.rank_len)))
-        self.frozen_choices = frozen_choices(self.model, job.ranks)
+        may_shard = job.ranks > 1 and not all(it.policy.trained for it in self.model.parameters)
+        self.shardings = [False, True] if may_shard else [False]  # of the frozen weights
         self._periods = Periods.of(self.model)
         self._sample = self._periods.sample(self.model)
         self.solver, self.smallest = cache(self._solver), cache(self._smallest)
@@ -54,18 +55,16 @@ class Estimator:
 
     def least_state_bytes(self, host_memory: int) -> int:
         """What no plan can do with less than. It takes no lowering to know."""
-        groups = self._groups(self.frozen_choices[-1])
-        movable = sum(
-            len(it.policy.state) * shard_bytes(it, self._job.ranks) for it in groups if it.policy.trained
-        )
-        return state_bytes(groups, self._job, "device") - min(movable, host_memory)
+        groups = self._groups(self.shardings[-1])
+        movable = sum(len(it.policy.state) * shard_bytes(it, self._job.ranks) for it in groups)
+        return state_bytes(groups, self._job) - min(movable, host_memory)
 
     def _smallest(self, host_memory: int) -> Estimate | None:
         """The choices that need the least GPU memory. None if every tiling launches too many kernels."""
         # Without prefetching, offloaded master weights arrive while their own block needs the room.
         depths = (0, 1) if host_memory else (0,)
         for tiling in reversed(self.tilings):
-            strategies = [Strategy(tiling, depth, self.frozen_choices[-1]) for depth in depths]
+            strategies = [Strategy(tiling, depth, self.shardings[-1]) for depth in depths]
             if self.solver(strategies[0]).problem.launches <= MOST_LAUNCHES:
                 found = [(it, least) for it in strategies if (least := self.solver(it).smallest(host_memory))]
                 return min(found, key=lambda it: it[1].peak_bytes, default=None)
@@ -73,14 +72,14 @@ class Estimator:
 
     def _candidates(self, budget: int, host_memory: int, without: Collection[Strategy]) -> Iterator[Estimate]:
         """From roomy to tight, until small tiles lose more time than saving memory takes with larger ones."""
-        for frozen in self.frozen_choices:
+        for shards_frozen in self.shardings:
             shortest = math.inf
             for tiling in self.tilings:
-                strategies = (it for it in self._depths(tiling, frozen) if it not in without)
+                strategies = (it for it in self._depths(tiling, shards_frozen) if it not in without)
                 found = [(it, bound) for it in strategies if (bound := self._bound(it, budget, host_memory))]
                 yield from found
                 if not found:
-                    if not without and self._is_hopeless(frozen, budget, host_memory):
+                    if not without and self._is_hopeless(shards_frozen, budget, host_memory):
                         break
                     continue
                 best = min((bound for _, bound in found), key=lambda it: it.seconds)
@@ -90,34 +89,35 @@ class Estimator:
                 if best.seconds - best.saving_seconds > shortest:
                     break
 
-    def _is_hopeless(self, frozen: Frozen, budget: int, host_memory: int) -> bool:
+    def _is_hopeless(self, shards_frozen: bool, budget: int, host_memory: int) -> bool:
         """Whether even the tightest tiles are over the budget, so that the others need not be lowered."""
-        tightest = (Strategy(self.tilings[-1], depth, frozen) for depth in (0, 1))
+        tightest = (Strategy(self.tilings[-1], depth, shards_frozen) for depth in (0, 1))
         return not any(self._bound(strategy, budget, host_memory) for strategy in tightest)
 
-    def _depths(self, tiling: Tiling, frozen: Frozen) -> Iterator[Strategy]:
+    def _depths(self, tiling: Tiling, shards_frozen: bool) -> Iterator[Strategy]:
         """Prefetching goes deeper where the compute stream waits, and stops only as a last resort."""
-        usual = Strategy(tiling, 1, frozen)
+        usual = Strategy(tiling, 1, shards_frozen)
         if (problem := self.solver(usual).problem).launches <= MOST_LAUNCHES:
             yield usual
             if problem.waiting_share > 4 * WORTHWHILE:
-                yield Strategy(tiling, 2, frozen)
+                yield Strategy(tiling, 2, shards_frozen)
             if tiling == self.tilings[-1]:
-                yield Strategy(tiling, 0, frozen)
+                yield Strategy(tiling, 0, shards_frozen)
 
     def _relax(self, strategy: Strategy, budget: int, host_memory: int) -> Solution | None:
         solver = self.solver(strategy)
         return solver.bound(budget, host_memory) or solver.bound(round(DOUBT * budget), host_memory)
 
     def _solver(self, strategy: Strategy) -> Solver:
-        sample, groups = self._activations(strategy.tiling, strategy.frozen), self._groups(strategy.frozen)
-        return Solver(measure(sample, strategy, self._periods, groups, self.cost))
+        sample = self._activations(strategy.tiling, strategy.shards_frozen)
+        groups = self._groups(strategy.shards_frozen)
+        frozen = equal_blocks(self.model, groups, self._periods, self._job.ranks)
+        return Solver(measure(sample, strategy.prefetch_depth, self._periods, groups, frozen, self.cost))
 
-    def _lower_sample(self, tiling: Tiling, frozen: Frozen) -> Activations:
-        lowered = tiling.lower(Placement(frozen).apply(self._sample, self._job.ranks), self._job)
+    def _lower_sample(self, tiling: Tiling, shards_frozen: bool) -> Activations:
+        lowered = tiling.lower(shard_frozen(self._sample) if shards_frozen else self._sample, self._job)
         return Activations(lowered.training, self.cost)
 
-    def _lay_out_groups(self, frozen: Frozen) -> list[Group]:
-        return lay_out_groups(
-            Placement(frozen).apply(self.model, self._job.ranks).parameters, self._job.ranks
-        )
+    def _lay_out_groups(self, shards_frozen: bool) -> list[Group]:
+        model = shard_frozen(self.model) if shards_frozen else self.model
+        return lay_out_groups(model.parameters, self._job.ranks)

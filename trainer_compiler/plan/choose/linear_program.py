@@ -64,12 +64,13 @@ class LinearProgram:
     def __init__(self) -> None:
         self._limits: list[float] = [1.0]
         self._is_integer = [False]
+        self._is_coarse = [False]
         self._rows: list[Linear] = []  # none may be above 0
         self._constraint: LinearConstraint | None = None
 
-    def integer(self, most: int) -> Linear:
-        """A whole number from 0 to `most`."""
-        return self._variable(most, True) if most else Linear({})
+    def integer(self, most: int, coarse: bool = False) -> Linear:
+        """A whole number from 0 to `most`. A coarse one matters so much that no relaxation splits it."""
+        return self._variable(most, True, coarse) if most else Linear({})
 
     def real(self, unit: float = 1.0, most: float = np.inf) -> Linear:
         """A number from 0 to `most`. The solver counts it in `unit`s, which keeps its arithmetic exact."""
@@ -91,25 +92,30 @@ class LinearProgram:
             high[index] = limit / unit
         prices[list(objective.terms)] = list(objective.terms.values())
         prices *= 1000 / np.abs(prices).max()
-        bound = self._run(prices, low, high, False)
+        bound, coarse = self._run(prices, low, high, None), np.array(self._is_coarse)
+        if bound is not None and not np.allclose(bound[coarse], bound[coarse].round(), atol=1e-6):
+            bound = self._run(prices, low, high, self._is_coarse)
         if bound is None or search == "relaxed":
             return bound
         # The relaxation settles most choices, so the search fixes those, and frees them only if it must.
+        # Coarse choices leave a gap that no search closes, so there it frees none.
+        is_narrow = search == "narrow" or bound[coarse].sum() > 0.5
         binary = np.array(self._is_integer) & (high == 1)
         ones, zeros = binary & (bound > 1 - 1e-6), binary & (bound < 1e-6)
         found: list[np.ndarray] = []
         for floors, ceilings in ((low + ones, high - zeros), (low, high - zeros), (low, high)):
-            if found and ceilings is high and search == "narrow":
+            if found and ceilings is high and is_narrow:
                 break
-            if (point := self._run(prices, floors, ceilings, True)) is not None:
+            if (point := self._run(prices, floors, ceilings, self._is_integer)) is not None:
                 found.append(point)
                 if prices @ point <= (1 + CLOSE) * (prices @ bound):
                     break
         return min(found, key=lambda point: prices @ point, default=None)
 
-    def _variable(self, most: float, is_integer: bool) -> Linear:
+    def _variable(self, most: float, is_integer: bool, is_coarse: bool = False) -> Linear:
         self._limits.append(most)
         self._is_integer.append(is_integer)
+        self._is_coarse.append(is_coarse)
         return Linear({len(self._limits) - 1: 1.0})
 
     def _matrix(self) -> LinearConstraint:
@@ -121,12 +127,14 @@ class LinearProgram:
         matrix = coo_array((weights / largest[rows], (rows, columns)), (len(self._rows), len(self._limits)))
         return LinearConstraint(matrix.tocsc(), ub=0)
 
-    def _run(self, prices: np.ndarray, low: np.ndarray, high: np.ndarray, whole: bool) -> np.ndarray | None:
+    def _run(
+        self, prices: np.ndarray, low: np.ndarray, high: np.ndarray, whole: list[bool] | None
+    ) -> np.ndarray | None:
         self._constraint = self._constraint or self._matrix()
         with _without_stdout():
             result = milp(
                 prices,
-                integrality=self._is_integer if whole else None,
+                integrality=whole,
                 bounds=Bounds(low, high),
                 constraints=self._constraint,
                 options={"mip_rel_gap": GAP, "node_limit": NODE_LIMIT},

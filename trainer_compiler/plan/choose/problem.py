@@ -20,8 +20,7 @@ from trainer_compiler.models.policy import TRAINED
 from trainer_compiler.passes.groups import Group
 from trainer_compiler.plan.choose.activations import Activations, Block
 from trainer_compiler.plan.choose.periods import Periods
-from trainer_compiler.plan.choose.placement import Frozen, shard_bytes, state_bytes
-from trainer_compiler.plan.choose.strategy import Strategy
+from trainer_compiler.plan.choose.placement import EqualBlocks, EqualGroups, equal_groups, state_bytes
 from trainer_compiler.plan.cost import CostModel
 from trainer_compiler.plan.memory.storage import live_bytes, stored_bytes
 from trainer_compiler.plan.schedule import Schedule, schedule
@@ -61,23 +60,13 @@ class Profile:
 
 
 @dataclass(frozen=True)
-class EqualGroups:
-    """Trained groups of one size, any number of which may have their optimizer state offloaded."""
-
-    blocks: dict[str, int]  # of each group, by its name
-    shard_bytes: int
-    bytes_before: int  # the shards of the groups that are updated before any of these
-
-
-@dataclass(frozen=True)
 class Problem:
     profiles: Sequence[Profile]  # for each block of the model
     ties: Sequence[int]  # for each block, the first that makes the same choices
     trained: Sequence[EqualGroups]
-    frozen: Frozen
+    frozen: Sequence[EqualBlocks]
     prefetch_depth: int
-    state_bytes: int  # on the GPU, before any optimizer state is offloaded
-    host_bytes: int  # likewise, on the host
+    state_bytes: int  # before any is offloaded
     update_bytes: int  # the update's peak, less the state and the gradients
     update_seconds: float
     micro_steps: int
@@ -127,12 +116,17 @@ class Problem:
 
 
 def measure(
-    sample: Activations, strategy: Strategy, periods: Periods, groups: Sequence[Group], cost: CostModel
+    sample: Activations,
+    depth: int,
+    periods: Periods,
+    groups: Sequence[Group],
+    frozen: Sequence[EqualBlocks],
+    cost: CostModel,
 ) -> Problem:
     """The problem of the whole model, whose weights are `groups` and whose sampled blocks are `sample`."""
     job = cost.job
     checkpointed = sample.apply({name: "keep" if it.is_residual else "recompute" for name, it in sample})
-    trial = schedule(checkpointed, cost, strategy.prefetch_depth)
+    trial = schedule(checkpointed, cost, depth)
     profiles = [Profile(block) for block in sample.blocks]
     _measure_time(trial, sample, profiles, cost)
     # Weights are worth keeping, and so worth counting exactly, only where backward cannot hide their gathers.
@@ -140,24 +134,19 @@ def measure(
         it.collective_seconds["backward"] + it.collective_seconds["recompute"] for it in profiles
     )
     is_hidden = collectives < sum(it.compute_seconds["backward"] for it in profiles)
-    update_bytes = _measure_memory(trial, sample, profiles, 0 if is_hidden else strategy.prefetch_depth)
+    update_bytes = _measure_memory(trial, sample, profiles, 0 if is_hidden else depth)
 
-    by_size: dict[int, EqualGroups] = {}
-    masters = 0
-    for group in (group for group in groups if group.policy.trained):
-        size, block = shard_bytes(group, job.ranks), periods.number(next(iter(group.starts)).scope)
-        by_size.setdefault(size, EqualGroups({}, size, masters)).blocks[group.name] = block
-        masters += size
+    trained = equal_groups(groups, periods, job.ranks)
+    masters = sum(len(it.blocks) * it.shard_bytes for it in trained)
     sampled_masters = sum(it.size for it in trial.storages.all if it.role == "state") / len(TRAINED.state)
     by_block = dict(zip(periods.sampled, profiles, strict=True))
     return Problem(
         profiles=[by_block[stand_in] for stand_in in periods.stand_ins],
         ties=periods.ties(),
-        trained=list(by_size.values()),
-        frozen=strategy.frozen,
-        prefetch_depth=strategy.prefetch_depth,
-        state_bytes=state_bytes(groups, job, "device"),
-        host_bytes=state_bytes(groups, job, "host"),
+        trained=trained,
+        frozen=frozen,
+        prefetch_depth=depth,
+        state_bytes=state_bytes(groups, job),
         update_bytes=update_bytes,
         update_seconds=(trial.timeline.end - trial.timeline.update_start) * masters / sampled_masters,
         micro_steps=job.accumulation_steps,

@@ -12,7 +12,8 @@ from trainer_compiler.plan.choose.activations import Block
 from trainer_compiler.plan.choose.linear_program import Linear, LinearProgram, Search, total
 from trainer_compiler.plan.choose.placement import Placement
 from trainer_compiler.plan.choose.problem import TRANSFER_PRICE, Problem, Profile
-from trainer_compiler.plan.choose.variables import BlockVariables, StateVariables
+from trainer_compiler.plan.choose.variables import BlockVariables, FrozenVariables, StateVariables
+from trainer_compiler.plan.schedule.prefetch import streamed_ahead
 
 # The share of the host link that a plan may count on.
 LINK_USE = 0.9
@@ -37,6 +38,7 @@ class Solution:
     peak_bytes: int
     doubt_bytes: int  # the packed arena is within so much of that
     host_bytes: int
+    waiting_seconds: float = 0.0  # the part of `saving_seconds` that is spent waiting for streamed weights
 
 
 class Solver:
@@ -51,6 +53,7 @@ class Solver:
         self._blocks = [runs[tie] for tie in problem.ties]
         self._counts = Counter(self._blocks)
         self._state = StateVariables(problem, self._blocks, self._program)
+        self._frozen = FrozenVariables(problem, self._blocks, self._program)
         self._limit_memory()
         self._price_time()
 
@@ -77,8 +80,9 @@ class Solver:
         self._offloaded = total(
             n * (it.own_offloaded + it.output_offloaded) for it, n in self._counts.items()
         )
-        program.require(problem.state_bytes - state.offloaded_bytes + room, self._peak)
-        program.require(problem.host_bytes + state.offloaded_bytes + self._offloaded, self._host)
+        self._host_state = state.offloaded_bytes + self._frozen.host_bytes
+        program.require(problem.state_bytes - self._host_state + room, self._peak)
+        program.require(self._host_state + self._offloaded, self._host)
         self._fit_blocks(room)
 
         # The update frees each group's gradients as it goes.
@@ -104,7 +108,8 @@ class Solver:
             gradients -= profile.gradient_bytes
             free = room - kept - previous.output_bytes
             own = block.own_kept + block.own_offloaded
-            program.require(profile.forward_bytes + own + backlog + self._masters_ahead(number, 1), free)
+            weights = self._masters_ahead(number, 1) + self._frozen.forward_bytes(number)
+            program.require(profile.forward_bytes + own + backlog + weights, free)
             if seconds := profile.compute_seconds["backward"]:
                 # The block below has its offloaded activations fetched meanwhile.
                 program.require(arriving, link * seconds)
@@ -112,7 +117,7 @@ class Solver:
                     problem.prefetches * arriving + self._masters_ahead(number, -1) + previous.remade_bytes
                 )
                 below = self._blocks[max(0, number - 1 - problem.prefetch_depth) : number]
-                early += total(it.regathered_bytes for it in below)
+                early += total(it.regathered_bytes for it in below) + self._frozen.backward_bytes(number)
                 for prefetched, peak in block.backward_bytes.items():
                     # Weights that are kept are not prefetched as well.
                     spared = total(
@@ -141,9 +146,42 @@ class Solver:
         self._program.require(problem.collective_seconds("backward") + self._gathering - hidden, exposed)
         kept = total(count * (block.own_kept + block.output_kept) for block, count in counts)
         nudges = (TRANSFER_PRICE * self._offloaded + MEMORY_PRICE * (kept + self._peak)) / problem.host_rate
-        micro_step = self._recomputing + exposed + nudges
+        self._waiting = self._forward_wait() + self._backward_wait()
+        streaming = self._waiting + 2 * TRANSFER_PRICE * self._frozen.host_bytes / problem.host_rate
+        micro_step = self._recomputing + exposed + streaming + nudges
         self._price = problem.base_seconds + self._state.seconds + problem.micro_steps * micro_step
         self._size = self._peak + TIE_BREAK * self._unit / problem.base_seconds * self._price
+
+    def _forward_wait(self) -> Linear:
+        """How long the forward pass waits for streamed weights."""
+        problem, program = self.problem, self._program
+        fetches = [it / problem.host_rate for it in self._frozen.fetched_bytes]
+        seconds = [profile.compute_seconds["forward"] for profile in problem.profiles[:-1]]
+        if not (problem.frozen and problem.prefetches):
+            return total(fetches)
+        # Nothing hides the embedding's, and only the layers just before it hide the head's.
+        waiting, ahead = program.real(problem.base_seconds), streamed_ahead(problem.prefetch_depth)
+        program.require(
+            total(fetches[1:]) + self._state.master_bytes / problem.host_rate - sum(seconds), waiting
+        )
+        program.require(fetches[-1] - sum(seconds[-ahead:]), waiting)
+        return fetches[0] + waiting
+
+    def _backward_wait(self) -> Linear:
+        """How long the backward pass waits for streamed weights, which share the link with activations."""
+        problem, program = self.problem, self._program
+        layers = [n for n, it in enumerate(problem.profiles[:-1]) if n and it.compute_seconds["backward"]]
+        fetched = total(self._frozen.fetched_bytes[number] for number in layers)
+        if not (problem.frozen and problem.prefetches and layers):
+            return fetched / problem.host_rate
+        waits, fetched = [], fetched + self._state.master_bytes
+        for (below, block), count in Counter((self._blocks[n - 1], self._blocks[n]) for n in layers).items():
+            arriving = below.own_offloaded + below.output_offloaded + fetched / len(layers)
+            seconds = block.backward_seconds + block.recompute_seconds
+            waiting = program.real(block.backward_seconds)
+            program.require(arriving / (LINK_USE * problem.host_rate) - seconds, waiting)
+            waits.append(count * waiting)
+        return total(waits)
 
     def _solve(
         self,
@@ -156,19 +194,22 @@ class Solver:
         limits = (self._peak, budget), (self._host, host_memory), (self._dropped, most_dropped)
         if (point := self._program.minimise(objective, limits, search)) is None:
             return None
-        problem, state = self.problem, round(self._state.offloaded_bytes.at(point))
+        problem, state = self.problem, round(self._host_state.at(point))
         peak = round(self._peak.at(point))
         staged = max((it.at(point) for it in self._state.staged_bytes), default=0)
+        staged += self._frozen.backward_bytes(len(self._blocks) - 1).at(point)
         choices = {block: block.choices(point) for block in self._counts}
         added = problem.added_seconds(self._recomputing.at(point), self._gathering.at(point))
-        added += self._state.seconds.at(point)
+        waiting = problem.micro_steps * self._waiting.at(point)
+        added += self._state.seconds.at(point) + waiting
         return Solution(
-            placement=Placement(problem.frozen, *self._state.offloaded(point)),
+            placement=Placement(*self._state.offloaded(point), self._frozen.streamed(point)),
             choices=[choices[block] for block in self._blocks],
             seconds=problem.base_seconds + added,
             saving_seconds=added - problem.added_seconds(0, 0),
             price=self._price.at(point),
             peak_bytes=peak,
             doubt_bytes=round(DOUBTFUL_SHARE * (peak - problem.state_bytes + state) + staged),
-            host_bytes=problem.host_bytes + state + round(self._offloaded.at(point)),
+            host_bytes=state + round(self._offloaded.at(point)),
+            waiting_seconds=waiting,
         )

@@ -8,7 +8,6 @@ from dataclasses import dataclass
 from trainer_compiler.models import Definition
 from trainer_compiler.ops.launch.implementation import ceil_div, round_up
 from trainer_compiler.passes.lowering import Lowered, lower
-from trainer_compiler.plan.choose.placement import Frozen
 from trainer_compiler.plan.cost import CostModel
 from trainer_compiler.spec import JobSpec
 
@@ -40,7 +39,7 @@ class Tiling:
 class Strategy:
     tiling: Tiling
     prefetch_depth: int = 1  # in blocks
-    frozen: Frozen = "whole"
+    shards_frozen: bool = False
 
 
 def tilings_for(tokens: int) -> Iterator[Tiling]:

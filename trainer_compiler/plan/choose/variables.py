@@ -1,15 +1,17 @@
-"""The variables of the solver's program: a block's activations, and the places of optimizer state."""
+"""The variables of the solver's program: a block's activations, and the places of weights and state."""
 
 from __future__ import annotations
 
 from collections import defaultdict
 from collections.abc import Sequence
+from itertools import chain
 
 import numpy as np
 
 from trainer_compiler.passes.rematerialise import Choice
 from trainer_compiler.plan.choose.linear_program import Linear, LinearProgram, total
 from trainer_compiler.plan.choose.problem import Peak, Problem, Profile
+from trainer_compiler.plan.schedule.prefetch import streamed_ahead
 
 
 class BlockVariables:
@@ -32,6 +34,7 @@ class BlockVariables:
             for read in sorted(recomputation.inputs):
                 program.require(rerun[name], held[read] + rerun[activations[read].producer])
         self.recompute_seconds = total(it.seconds * rerun[name] for name, it in recomputations.items())
+        self.backward_seconds = profile.compute_seconds["backward"]
         self.gather_seconds = total(
             it.collective_seconds * rerun[name] for name, it in recomputations.items()
         )
@@ -75,12 +78,13 @@ class StateVariables:
         self._trained, self._blocks = problem.trained, blocks
         self._moments = [program.integer(len(groups.blocks)) for groups in problem.trained]
         self._masters = [program.integer(len(groups.blocks)) for groups in problem.trained]
-        self.offloaded_bytes = self.seconds = total(())
+        self.offloaded_bytes = self.master_bytes = self.seconds = total(())
         self.staged_bytes: list[Linear] = []  # on the GPU, while groups of each size are updated
         self.fetched_bytes: dict[int, Linear] = defaultdict(lambda: total(()))  # each block's master weights
         for groups, moments, masters in zip(problem.trained, self._moments, self._masters, strict=True):
             count, offloaded = len(groups.blocks), groups.shard_bytes * (2 * moments + masters)
             self.offloaded_bytes += offloaded
+            self.master_bytes += groups.shard_bytes * masters
             # Each update brings all offloaded state over the link, and each pass the master weights again.
             fetched_twice = program.real()
             program.require(
@@ -99,7 +103,6 @@ class StateVariables:
 
     def offloaded(self, point: np.ndarray) -> tuple[frozenset[str], frozenset[str]]:
         """The groups whose moments are offloaded, and those whose master weights are."""
-
         moments: list[str] = []
         masters: list[str] = []
         for groups, *counts in zip(self._trained, self._moments, self._masters, strict=True):
@@ -109,6 +112,51 @@ class StateVariables:
             for chosen, count in zip((moments, masters), counts, strict=True):
                 chosen += names[: round(count.at(point))]
         return frozenset(moments), frozenset(masters)
+
+
+class FrozenVariables:
+    """How many blocks of each size stream their frozen weights from the host.
+
+    Those are spread evenly, so each block is priced as if it fetched that share of its weights.
+    """
+
+    def __init__(self, problem: Problem, blocks: Sequence[BlockVariables], program: LinearProgram) -> None:
+        self._frozen, self._ahead = problem.frozen, streamed_ahead(problem.prefetch_depth)
+        self._counts = [program.integer(len(it.groups), coarse=True) for it in problem.frozen]
+        self.host_bytes = total(it.shard_bytes * n for it, n in zip(self._frozen, self._counts, strict=True))
+        # For each block: what a pass fetches on average, and the room that it takes if it does fetch.
+        self.fetched_bytes, self._room = [total(())] * len(blocks), [total(())] * len(blocks)
+        self._remade_room = [total(())] * len(blocks)  # the same, if the block's output is dropped
+        for equal, count in zip(self._frozen, self._counts, strict=True):
+            size, any_streamed = equal.shard_bytes, program.integer(1, coarse=True)
+            program.require(count, len(equal.groups) * any_streamed)
+            remade: dict[BlockVariables, Linear] = defaultdict(program.real)
+            for number in chain(*equal.groups):
+                self.fetched_bytes[number] += size / len(equal.groups) * count
+                self._room[number] += size * any_streamed
+                self._remade_room[number] += size * remade[blocks[number]]
+            for block, both in remade.items():
+                for dropped in block.outputs_dropped:
+                    program.require(any_streamed + dropped - 1, both)
+        # The embedding is too large to fetch again for one look-up.
+        program.require(self._remade_room[0], 0)
+
+    def forward_bytes(self, number: int) -> Linear:
+        """The streamed weights that are on the GPU in a block's forward pass."""
+        return total([*self._room[number:], *self._room[-2:0:-1]][: 1 + self._ahead])
+
+    def backward_bytes(self, number: int) -> Linear:
+        """The same in its backward pass, which may first remake its input from the block below."""
+        return total(self._room[number:0:-1][: 1 + self._ahead]) + self._remade_room[number - 1]
+
+    def streamed(self, point: np.ndarray) -> frozenset[str]:
+        """The groups that are streamed. The first blocks stay, since nothing runs that could hide a fetch."""
+        names: list[str] = []
+        for equal, count in zip(self._frozen, self._counts, strict=True):
+            chosen, every = round(count.at(point)), len(equal.groups)
+            for index, groups in enumerate(equal.groups.values()):
+                names += groups * ((index + 1) * chosen // every - index * chosen // every)
+        return frozenset(names)
 
 
 def _bytes(sizes: dict[str, int], chosen: dict[str, Linear]) -> Linear:
