@@ -114,6 +114,7 @@ def _return_home(update: Sequence[Instruction], step: int, copy: Tensor, home: T
 def _check_writers(program: Program, commit: Compute, allowed: Sequence[Instruction]) -> None:
     state = _state_buffers(program)
     frozen = {group.weights.buffer for group in program.frozen}
+    frozen |= {tensor.buffer for tensor in program.tower.written()} if program.tower else set()
     steps = set(map(id, allowed))
     for entry, instructions in program.entries.items():
         for instruction in instructions:

@@ -26,6 +26,7 @@ from trainer_runtime.tensor import ITEM_BYTES, Tensor
 def check_layout(program: Program) -> None:
     _check_buffers(program)
     state = [t for group in program.groups for t in (group.master, group.first_moment, group.second_moment)]
+    state += program.tower.written() if program.tower else ()
     for tensor in (*program.ports.all(), *state, *(group.weights for group in program.frozen)):
         _check_within_buffer(program, tensor, "the host")
         if not program.buffers[tensor.buffer].lasting:
