@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Collection
+from collections.abc import Collection, Hashable
 from dataclasses import replace
 
 from trainer_compiler.ir import Builder, Graph, Value
@@ -19,10 +19,11 @@ def offload_state(graph: Graph, names: Collection[str]) -> Graph:
         return graph
     builder = Builder(Graph({name: homes.get(it, it) for name, it in graph.inputs.items()}, (), {}))
     updated = {graph.outputs[it.name]: home for it, home in homes.items() if it.name in graph.outputs}
-    outputs, copies = dict(graph.outputs), dict[tuple[str, bool], dict[Value, Value]]()
+    outputs, copies = dict(graph.outputs), dict[Hashable, dict[Value, Value]]()
     for node in graph.nodes:
         is_update = node.phase == "update"
-        own = copies.setdefault((node.block, is_update), {})
+        # The heads run one after the other, and so share their copies.
+        own = copies.setdefault(node.block if is_update else (node.scope.kind, node.scope.layer), {})
         for value in node.inputs:
             if value in homes and value not in own:
                 with builder.within(node.scope if is_update else node.scope.at("weights"), node.phase):

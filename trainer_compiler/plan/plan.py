@@ -47,7 +47,7 @@ class Plan:
         schedules: dict[Entry, Schedule] = {"evaluate": self.evaluation}
         if self.lowered.scoring:
             schedules["score"] = self._schedule(self.lowered.scoring)
-        return schedules
+        return {**schedules, **(self.estimator.tower.schedules if self.estimator.tower else {})}
 
     @cached_property
     def memory(self) -> Memory:

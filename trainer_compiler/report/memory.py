@@ -20,6 +20,8 @@ def memory_at_peak(plan: Plan) -> dict[str, int]:
     for storage in storages.all:
         if storage.arena == "device" and storage.first <= position <= storage.last:
             kinds[_kind(storage)] += storage.size
+    if plan.estimator.tower:
+        kinds["tower"] = plan.estimator.tower.lasting_bytes
     largest_first = dict(sorted(kinds.items(), key=lambda kind: -kind[1]))
     return largest_first | {"unused": plan.peak_bytes - sum(kinds.values())}
 

@@ -16,6 +16,7 @@ ROLES = {"adapter": "Adapters", "trained": "Trained", "frozen": "Frozen"}
 KIND_MEANINGS = {
     "state": "master weights and moments",
     "frozen": "frozen weights",
+    "tower": "the vision tower",
     "accumulators": "gradient accumulators",
     "weights": "gathered weights",
     "gradients": "gradient shards",

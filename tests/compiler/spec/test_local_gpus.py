@@ -24,6 +24,8 @@ BUNDLED = {
     "H100-PCIe": ("NVIDIA H100 PCIe", (9, 0), 114, 232_448, 85_017_493_504),
     "H200-NVL": ("NVIDIA H200 NVL", (9, 0), 132, 232_448, 150_109_880_320),
     "L40S": ("NVIDIA L40S", (8, 9), 142, 101_376, 47_677_177_856),
+    "RTX3090": ("NVIDIA GeForce RTX 3090", (8, 6), 82, 101_376, 25_400_000_000),
+    "RTX4080": ("NVIDIA GeForce RTX 4080", (8, 9), 76, 101_376, 16_850_000_000),
     "RTX4090": ("NVIDIA GeForce RTX 4090", (8, 9), 128, 101_376, 25_393_692_672),
     "RTX5090": ("NVIDIA GeForce RTX 5090", (12, 0), 170, 101_376, 33_668_988_928),
     "RTXPRO6000": ("NVIDIA RTX PRO 6000 Blackwell Server Edition", (12, 0), 188, 101_376, 101_971_525_632),
@@ -63,7 +65,7 @@ def test_a_bundled_gpu_is_recognised(install, capsys, name):
 @pytest.mark.parametrize(
     ("gpu", "name", "architecture", "nearest"),
     [
-        (A10, "A10", "sm_86", "RTX4090"),
+        (A10, "A10", "sm_86", "RTX3090"),
         (("NVIDIA H800 PCIe", (9, 0), 114, 232_448, 85_000_000_000), "H800-PCIe", "sm_90a", "H100-PCIe"),
         (("NVIDIA A30", (8, 0), 56, 166_912, 25_000_000_000), "A30", "sm_80", "A100-PCIe-40GB"),
         (("NVIDIA H20", (9, 0), 78, 232_448, 150_000_000_000), "H20", "sm_90a", "H200"),

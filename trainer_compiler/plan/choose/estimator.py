@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import math
 from collections.abc import Collection, Iterator, Mapping
+from dataclasses import replace
 from functools import cache
 
 from trainer_compiler.passes.groups import Group, lay_out_groups
@@ -15,6 +16,7 @@ from trainer_compiler.plan.choose.problem import measure
 from trainer_compiler.plan.choose.solver import Solution, Solver
 from trainer_compiler.plan.choose.strategy import Strategy, Tiling, tilings_for
 from trainer_compiler.plan.cost import CostModel
+from trainer_compiler.plan.tower import TowerPlan
 from trainer_compiler.spec import JobSpec
 
 # In a micro-step. Attention's backward pass launches kernels in proportion to the square of the row's length.
@@ -36,6 +38,7 @@ class Estimator:
         self.tilings = list(dict.fromkeys(tilings_for(job.rank_len)))
         may_shard = job.ranks > 1 and not all(it.policy.trained for it in self.model.parameters)
         self.shardings = [False, True] if may_shard else [False]  # of the frozen weights
+        self.tower = TowerPlan(job.tower, self.cost) if job.tower else None
         self._periods = Periods.of(self.model)
         self._sample = self._periods.sample(self.model)
         self.solver, self.smallest = cache(self._solver), cache(self._smallest)
@@ -57,7 +60,8 @@ class Estimator:
         """What no plan can do with less than. It takes no lowering to know."""
         groups = self._groups(self.shardings[-1])
         movable = sum(len(it.policy.state) * shard_bytes(it, self._job.ranks) for it in groups)
-        return state_bytes(groups, self._job) - min(movable, host_memory)
+        tower = self.tower.lasting_bytes if self.tower else 0
+        return state_bytes(groups, self._job) + tower - min(movable, host_memory)
 
     def _smallest(self, host_memory: int) -> Estimate | None:
         """The choices that need the least GPU memory. None if every tiling launches too many kernels."""
@@ -112,7 +116,11 @@ class Estimator:
         sample = self._activations(strategy.tiling, strategy.shards_frozen)
         groups = self._groups(strategy.shards_frozen)
         frozen = equal_blocks(self.model, groups, self._periods, self._job.ranks)
-        return Solver(measure(sample, strategy.prefetch_depth, self._periods, groups, frozen, self.cost))
+        problem = measure(sample, strategy.prefetch_depth, self._periods, groups, frozen, self.cost)
+        if self.tower:
+            state = problem.state_bytes + self.tower.lasting_bytes
+            problem = replace(problem, state_bytes=state, tower_bytes=self.tower.working_bytes)
+        return Solver(problem)
 
     def _lower_sample(self, tiling: Tiling, shards_frozen: bool) -> Activations:
         lowered = tiling.lower(shard_frozen(self._sample) if shards_frozen else self._sample, self._job)

@@ -71,6 +71,7 @@ class Problem:
     update_seconds: float
     micro_steps: int
     host_rate: float
+    tower_bytes: int = 0  # that the vision tower works in, before each micro-step
 
     @property
     def prefetches(self) -> bool:

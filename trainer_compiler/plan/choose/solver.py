@@ -84,6 +84,7 @@ class Solver:
         program.require(problem.state_bytes - self._host_state + room, self._peak)
         program.require(self._host_state + self._offloaded, self._host)
         self._fit_blocks(room)
+        program.require(problem.tower_bytes, room)
 
         # The update frees each group's gradients as it goes.
         program.require(problem.update_bytes + problem.gradient_bytes, room)

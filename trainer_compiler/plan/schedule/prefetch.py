@@ -79,7 +79,7 @@ def _earliest_streaming(nodes: Sequence[Node], edges: StageEdges, depth: int) ->
     starts, latest, after_others = [0] * ahead, None, 0
     for index, node in enumerate(nodes):
         if _is_streamed(node):
-            if latest != (latest := (node.block, node.phase == "forward")):
+            if latest != (latest := (node.scope.kind, node.scope.layer, node.phase == "forward")):
                 starts.append(index)
             earliest[node] = max(starts[-1 - ahead], after_others)
         elif isinstance(node.operator, Fetch):  # the link carries them in the order of their issue
