@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import json
+from collections.abc import Callable
 
 import numpy as np
 
@@ -46,8 +47,13 @@ def check_tower(tower: Tower, source: Weights) -> dict[str, TensorHeader]:
     return stored
 
 
-def fill_tower(rank: Rank, tower: Tower, source: Weights) -> None:
-    """Loads all of the tower into this rank."""
+def fill_tower(
+    rank: Rank,
+    tower: Tower,
+    source: Weights,
+    changed: Callable[[str, np.ndarray], np.ndarray] = lambda _, values: values,
+) -> None:
+    """Loads all of the tower into this rank. `changed` gives a flat tensor as an adapter leaves it."""
     stored, groups = check_tower(tower, source), {group.name: group.weights for group in tower.groups}
 
     def place_of(tensor: CheckpointTensor) -> Tensor:
@@ -59,7 +65,7 @@ def fill_tower(rank: Rank, tower: Tower, source: Weights) -> None:
         values = read_whole_carried(source, header).view(FLOAT_DTYPES[header.dtype])
         if not np.isfinite(values).all():
             raise UserError(f"The model holds NaN or infinity in {tensor.name}. Download it again.")
-        return values.astype(NUMPY_DTYPES[groups[tensor.group].dtype], copy=False)
+        return changed(tensor.name, values).astype(NUMPY_DTYPES[groups[tensor.group].dtype], copy=False)
 
     total = sum(place.size * ITEM_BYTES[place.dtype] for place in map(place_of, tower.tensors))
     with ProgressBar("Loading the vision tower", total, rank.index == 0) as progress:
