@@ -9,6 +9,7 @@ from typing import Any, cast
 from trainer_compiler.emit.model_table import model_table
 from trainer_compiler.emit.shortcuts import head_matmuls, head_shortcuts
 from trainer_compiler.emit.sources import Sources
+from trainer_compiler.emit.tower import tower_table
 from trainer_compiler.emit.trials import choose_trials
 from trainer_compiler.ir import Graph, Node, Value
 from trainer_compiler.ops.attention.operators import Attention, AttentionGrad
@@ -91,6 +92,7 @@ def emit_program(plan: Plan, sources: Sources) -> Program:
             for group in groups
             if not group.policy.trained
         ),
+        tower=tower_table(plan.estimator.tower, plan.memory) if plan.estimator.tower else None,
         kernels=sources.kernels(),
         entries=cast(Any, entries),
     )
