@@ -33,3 +33,17 @@ def test_paths_into_the_repository_exist(page):
     folders = "tests|trainer_compiler|runtime|templates|benchmarks|model_specs|scripts|examples"
     paths = re.findall(rf"(?<![\w/.])(?:{folders})/[\w./*-]*\w", page.read_text(encoding="utf-8"))
     assert [path for path in paths if not any(ROOT.glob(path))] == []
+
+
+@pytest.mark.parametrize(
+    ("name", "pattern"),
+    [
+        ("serving.md", r"^vllm serve .*--lora-modules .*--max-lora-rank"),
+        ("serving.md", r"^sglang serve .*--lora-paths"),
+        ("serving.md", r"^python \S*convert_lora_to_gguf.py (?s:.*)Qwen3.5[^.]*3.8, merge first"),
+        ("switching.md", r"Axolotl takes a mean on each GPU"),
+    ],
+    ids=["vLLM", "SGLang", "llama.cpp", "Axolotl's loss"],
+)
+def test_what_other_tools_need_or_do_differently_is_said(name, pattern):
+    assert re.search(pattern, (ROOT / "docs" / name).read_text(encoding="utf-8"), re.MULTILINE)

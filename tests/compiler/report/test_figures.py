@@ -78,8 +78,9 @@ def test_the_timeline_names_the_programs_instructions(tight):
     assert len(free) == 4
 
 
-def test_no_kernel_is_said_to_move_bytes_faster_than_the_memory_can(tight):
-    compiled, report = tight
+def test_no_kernel_is_said_to_move_bytes_faster_than_the_memory_can():
+    """A look-up reads little of a large embedding, and a cast writes only its rank's shard."""
+    compiled, report = compile_report("qwen3-0.6b", "8xH200", layers=1, seq_len=4096)
     speeds = [row["bytes"] / row["seconds"] for row in report["timeline"] if not row["flops"]]
     assert 0.9 < max(speeds) / compiled.plan.job.hardware.rates["memory"].value <= 1.001
     assert "100% MFU: 989 TFLOP/s a GPU" in render_text(report)

@@ -57,6 +57,13 @@ def test_every_setting_comes_from_the_run(tmp_path, monkeypatch, lost):
     assert_same_run(job["output_dir"], unbroken)
 
 
+def test_a_bare_resume_makes_the_updates_that_were_asked_for_and_not_one_epochs(tmp_path, monkeypatch):
+    job = small_job(tmp_path, rows=2, max_steps=5)
+    unbroken = stop_at(3, trainer(), job, monkeypatch)
+    assert trainer().run("train", **required(job)).succeeded().json["step"] == 5
+    assert_same_run(job["output_dir"], unbroken)
+
+
 def test_python_tells_a_default_that_was_given_from_one_that_was_not(tmp_path):
     job, built = small_job(tmp_path), api.load(trainer().folder)
     inputs = job["model"], job["data"], job["output_dir"]

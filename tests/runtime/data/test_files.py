@@ -180,6 +180,22 @@ def test_an_array_of_strings_is_texts_but_among_records_it_is_a_mistake(read):
         read(GOOD + '["fine", "fine"]')
 
 
+@pytest.mark.parametrize(
+    "whole",
+    [
+        {"train": [{"text": "a"}], "test": [{"text": "b"}]},
+        {"version": 1, "data": [short_chat()]},
+        {"text": {"0": "a", "1": "b"}},
+        {"prompt": ["a", "b"], "completion": ["c", "d"]},
+        {"train": [{"text": "a" * (MAX_RECORD_CHARACTERS // 2)}] * 2},
+    ],
+    ids=["splits", "a list", "pandas", "columns", "large"],
+)
+def test_an_object_around_all_the_data_is_named_as_the_cause(read, whole):
+    with pytest.raises(UserError, match=r"one JSON object around all its data.*train\.json"):
+        read(json.dumps(whole), skip_bad_records=True)
+
+
 def test_a_lone_record_may_have_such_a_field(read):
     assert len(read([{"text": "a b", "examples": [{"id": 1}]}]).index) == 1
 

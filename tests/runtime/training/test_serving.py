@@ -203,6 +203,14 @@ def test_an_adapter_names_its_base_as_typed_and_is_resumed_and_merged_from_elsew
         export_folder(shutil.copytree(final, tmp_path / "published"), tmp_path / "x", merge=True)
 
 
+def test_a_fine_tune_has_a_card_of_its_own_with_no_private_path(tmp_path):
+    job = small_job(tmp_path, rows=1)
+    (job["model"] / "README.md").write_text("---\nlicense: mit\n---\n# The base\nIt scores 99%.")
+    trainer().run("train", **job).succeeded()
+    card = (job["output_dir"] / "final/README.md").read_text()
+    assert "99%" not in card and "license: mit" in card and tmp_path.name not in card
+
+
 def test_the_model_card_names_a_base_on_the_hub_and_keeps_its_licence():
     from huggingface_hub import ModelCard
 
