@@ -57,6 +57,7 @@ class Update:
     grad_norm: float  # before clipping
     skipped: bool  # there was no gradient, or it was not finite; weights and moments are then untouched
     step: int  # the updates applied so far
+    mtp_loss: float | None = None  # of the multi-token prediction head, if the update has trained it
 
 
 class Tokenizer(Protocol):
