@@ -34,6 +34,7 @@ from trainer_runtime.training.callbacks import Callback, Verdict
 from trainer_runtime.training.commands import Interrupted, Result, dry_run
 from trainer_runtime.training.logs.console import Console
 from trainer_runtime.training.options import TrainingOptions
+from trainer_runtime.training.output_folder import weights_name
 from trainer_runtime.training.request import Request
 from trainer_runtime.training.startup.sequence import prepare_run
 
@@ -63,8 +64,8 @@ make_job = checking_types(spec.make_job)
 
 @checking_types
 def load_model(name: Location, add_tokens: Sequence[str] = ()) -> ModelSpec:
-    """Reads a bundled model, a spec file, a Hugging Face or checkpoint-N folder, or a hub id."""
-    refuse_an_adapter(path := Path(name).expanduser())
+    """Reads a bundled model, a spec file, a Hugging Face or checkpoint-N folder, a run's, or a hub id."""
+    refuse_an_adapter(path := Path(name := weights_name(name)).expanduser())
     return spec.load_model(os.fspath(side_folder(path) if is_checkpoint(path) else name), add_tokens)
 
 
