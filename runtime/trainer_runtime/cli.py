@@ -24,7 +24,7 @@ from trainer_runtime.system.flags import Decorator, together
 from trainer_runtime.training import commands
 from trainer_runtime.training.commands import Interrupted, RunFailed
 from trainer_runtime.training.config_file import ConfiguredCommand
-from trainer_runtime.training.lora_variants import refusing_lora_variants
+from trainer_runtime.training.lora_variants import checking_dropout, refusing_lora_variants
 from trainer_runtime.training.options import TrainingOptions, with_training_options
 from trainer_runtime.training.output_folder import OutputFolder
 from trainer_runtime.training.request import Request
@@ -100,6 +100,7 @@ def trainer() -> None:
 )
 @with_training_options
 @refusing_lora_variants
+@checking_dropout
 @with_data_options
 @hosting_options
 @click.pass_obj

@@ -14,15 +14,17 @@ STACKS = ["mlp.experts.gate_up_proj", "mlp.experts.down_proj"]
 
 
 def adapted(model, rank, alpha, targets=DEFAULT_TARGETS, **settings):
-    """B is random too, or A's gradient would be zero."""
+    """What starts as zeros or as the base's is moved, or it would show no mistake."""
     import peft
 
     config = peft.LoraConfig(r=rank, lora_alpha=alpha, target_modules=targets, **settings)
     model = peft.get_peft_model(model, config)
     with torch.no_grad():
         for name, weight in model.named_parameters():
-            if "lora_B" in name:
+            if "lora_B" in name or "lora_embedding_A" in name:
                 weight.normal_(0, 0.05)
+            elif weight.requires_grad and "lora_" not in name:
+                weight.add_(0.05 * torch.randn_like(weight))
     return model
 
 
@@ -40,7 +42,7 @@ def trained_parameters(model):
             module, lora, matrix = name.partition(".lora_")
             if stack := lora and getattr(model.get_submodule(module), "parameter_name", None):
                 module = f"{module.removesuffix('.base_layer')}.{stack}"
-            found[module.removeprefix(PREFIX) + lora + matrix.replace(".default", "")] = weight
+            found[(module.removeprefix(PREFIX) + lora + matrix).replace(".default", "")] = weight
     return found
 
 

@@ -2,7 +2,9 @@
 
 from __future__ import annotations
 
+import json
 from collections.abc import Mapping
+from contextlib import suppress
 from pathlib import Path
 from typing import Any
 
@@ -13,7 +15,7 @@ from trainer_compiler.spec import JobSpec, make_job
 from trainer_compiler.spec.job import BASE_PRECISIONS, KERNEL_CHOICES, OBJECTIVES, PRECISIONS
 from trainer_runtime.checkpoints.adapter_sources import open_adapter
 from trainer_runtime.data.options import add_tokens_option
-from trainer_runtime.system.flags import Decorator, together
+from trainer_runtime.system.flags import Decorator, Number, together
 from trainer_runtime.training.lora_variants import refusing_lora_variants
 
 AUTO = "auto"
@@ -28,6 +30,24 @@ class _OrAuto(click.ParamType):
 
     def convert(self, value: Any, param: click.Parameter | None, ctx: click.Context | None) -> Any:
         return AUTO if str(value).lower() == AUTO else self._number.convert(value, param, ctx)
+
+
+class _Json(click.ParamType):
+    """A JSON object, as PEFT's config has it. Where there `may_be_list`, its brackets are optional."""
+
+    name = "json"
+
+    def __init__(self, example: str, may_be_list: bool = False) -> None:
+        self._example, self._may_be_list = example, may_be_list
+
+    def convert(self, value: Any, param: click.Parameter | None, ctx: click.Context | None) -> Any:
+        if isinstance(value, str):
+            is_bare = self._may_be_list and not value.lstrip().startswith(("[", "{"))
+            with suppress(ValueError, RecursionError):
+                value = json.loads(f"[{value}]" if is_bare else value)
+        if not isinstance(value, (dict, list) if self._may_be_list else dict):
+            self.fail(f"write it as {self._example}.", param, ctx)
+        return value
 
 
 def machine_options(reads_data: bool, host_memory: str) -> Decorator:
@@ -115,6 +135,37 @@ trained_tensor_options = together(
         help="PEFT's module names, or its pattern.  [default: every projection but in_proj_a and in_proj_b]",
     ),
     click.option(
+        "--lora-dropout",
+        type=Number(min=0),
+        metavar="P",
+        help="Drop this share of the adapters' inputs.  [default: 0]",
+    ),
+    click.option(
+        "--lora-modules-to-save", metavar="A,B", help="Modules to train whole, beside the adapters."
+    ),
+    click.option(
+        "--lora-trainable-token-indices",
+        type=_Json("5,6", may_be_list=True),
+        metavar="N,M",
+        help="Tokens whose rows to train in the embedding and the head. New and end tokens need no flag.",
+    ),
+    click.option(
+        "--lora-rank-pattern",
+        type=_Json("""'{"q_proj": 16}'"""),
+        help="""Ranks for single modules, as '{"q_proj": 16}'.""",
+    ),
+    click.option(
+        "--lora-alpha-pattern",
+        type=_Json("""'{"q_proj": 64}'"""),
+        help="Alphas for single modules, likewise.",
+    ),
+    click.option(
+        "--lora-vocab-size",
+        type=int,
+        metavar="N",
+        help="The vocabulary of an adapter whose embedding was resized.  [default: the model's]",
+    ),
+    click.option(
         "--freeze",
         multiple=True,
         metavar="REGEX",
@@ -145,8 +196,7 @@ def given_keywords(flags: Mapping[str, Any]) -> dict[str, Any]:
 
 def adapter_keywords(folder: Path) -> dict[str, Any]:
     """The keywords of a build that has exactly the adapters of a PEFT folder or a LoRA checkpoint."""
-    adapter = open_adapter(folder, verified=False)
-    return {"lora_r": adapter.rank, "lora_target_modules": adapter.modules}
+    return open_adapter(folder, verified=False).build_keywords
 
 
 def job_from_keywords(model: str, keywords: Mapping[str, Any]) -> JobSpec:

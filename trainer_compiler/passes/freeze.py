@@ -10,7 +10,6 @@ from trainer_compiler.models.network import StoredTensor
 from trainer_compiler.models.policy import Policy
 from trainer_compiler.passes.stacked_weights import assign_policies
 from trainer_compiler.spec import JobSpec
-from trainer_compiler.spec.training import frozen_new_rows
 from trainer_runtime.errors import UserError
 from trainer_runtime.program import MTP_PREFIX
 
@@ -43,5 +42,9 @@ def _frozen_tensors(model: Definition, job: JobSpec) -> set[StoredTensor]:
     if frozen == every:
         raise UserError("--freeze leaves nothing to train. Narrow it, or train adapters with --lora-r 32.")
     if job.model.added_tokens and any(tensor.tag == "vocabulary" for tensor in frozen):
-        raise frozen_new_rows("--freeze" if job.freeze else "--train-only")
+        flag = "--freeze" if job.freeze else "--train-only"
+        raise UserError(
+            f"--add-tokens must train the embedding and the head, and {flag} freezes them. "
+            "Train them, or use tokens that the model has already."
+        )
     return frozen

@@ -1,4 +1,4 @@
-"""Gives a model LoRA adapters as PEFT defines them: y = x W' + (alpha / r) (x A') B', with W frozen.
+"""Gives a model LoRA adapters as PEFT defines them: y = x W' + (alpha / r) (dropout(x) A') B', with W frozen.
 
 Each adapted checkpoint tensor has its own A and B. Where a weight stacks several tensors, their A matrices
 are stacked too and their B matrices are spread side by side, so that two thin matmuls serve them all.
@@ -8,63 +8,47 @@ Each expert has an A and a B of its own, and their thin matmuls are grouped as t
 from __future__ import annotations
 
 import math
-import re
 from collections.abc import Callable, Collection, Sequence
 from dataclasses import replace
 from itertools import groupby
 
-from trainer_compiler.ir import Builder, Graph, Node, Operator, Type, Value, wide
+from trainer_compiler.ir import Builder, Graph, Node, Operator, Scope, Type, Value, wide
 from trainer_compiler.models import Definition, Parameter
 from trainer_compiler.models.network import Rows, StoredTensor
 from trainer_compiler.models.policy import Policy
 from trainer_compiler.ops.adapter import SpreadAdapter, StackAdapters
+from trainer_compiler.ops.dropout import DroppedLinear, NextDropoutKeys
+from trainer_compiler.ops.embedding import Embedding
+from trainer_compiler.ops.launch.column_groups import VECTOR_SIZE
 from trainer_compiler.ops.matmul.operator import Matmul
+from trainer_compiler.ops.movement.views import Concat
 from trainer_compiler.ops.pointwise import Pointwise
-from trainer_compiler.spec.table import suggestion
-from trainer_compiler.spec.training import is_pattern
-from trainer_runtime.errors import UserError
-from trainer_runtime.program import ADAPTER_SUFFIXES, Initialiser
-from trainer_runtime.weights.experts import names_in_stack
+from trainer_compiler.ops.token_rows import OneHot, WithTrainedRows, RowChanges
+from trainer_compiler.passes.lora_modules import Size, choose_modules, module_name, saved_tensors, size_of
+from trainer_compiler.passes.saved_modules import freeze_all_but, vocabulary_readers
+from trainer_compiler.spec import JobSpec
+from trainer_runtime.program import DROPOUT_KEYS, Initialiser
+from trainer_runtime.weights.adapter_names import (
+    EMBEDDING,
+    HEAD,
+    ROWS_SUFFIX,
+    SCALE_PORT,
+    matrix_names,
+    scale_port,
+    tokens_port,
+)
 
-_EVERY_PROJECTION = "all-linear"
-# One list of targets may serve several families, so a model may lack any of these.
-_OF_SOME_MODELS = {f"{name}_proj" for name in ("q", "k", "v", "o", "out")}
-_OF_SOME_MODELS |= {f"in_proj_{name}" for name in ("qkv", "z", "a", "b")}
+_ZEROS = Initialiser("constant", 0.0)
+# Appends what takes the place of a node, once the block's weights are ready.
+_Replacement = Callable[[], None]
 
 
-def add_adapters(
-    model: Definition, rank: int, targets: Sequence[str], frozen: Callable[[Policy], Policy]
-) -> Definition:
-    """Adds LoRA's matrices and their matmuls to a model.
-
-    `targets` are PEFT's `target_modules`. `frozen` changes the policy of each weight of the model.
-    """
-    projections = _projections(model)
-    sources = dict.fromkeys(rows.source for weight in projections.values() for rows in weight.rows)
-    adapted = _choose(model, list(sources), targets)
-    builder = Builder(Graph(model.graph.inputs, (), {}))
-    scale = builder.input("adapter_scale", Type(wide(model.parameters[0].value.dtype), (1,)))
-    adapters: list[Parameter] = []
-    for scope, run in groupby(model.graph.nodes, lambda node: node.scope.at("weights")):
-        nodes, pairs = list(run), {}
-        # Ahead of the block's own parts, which may be tiled along tokens.
-        with builder.within(scope):
-            for node in nodes:
-                weight = projections.get(node)
-                if weight and any(rows.source in adapted for rows in weight.rows):
-                    a, b, spread = _new_adapter(builder, weight, adapted, rank)
-                    adapters += a, b
-                    pairs[node] = (
-                        a.value,
-                        builder(spread, b.value, scale, name=f"{node.outputs[0].label}_lora_b"),
-                    )
-        for node in nodes:
-            if node in pairs:
-                _append_adapted(builder, node, *pairs[node])
-            else:
-                builder.append(node)
-    base = (replace(parameter, policy=frozen(parameter.policy)) for parameter in model.parameters)
-    return replace(model, graph=builder.finish(model.graph.outputs), parameters=(*base, *adapters))
+def add_adapters(model: Definition, job: JobSpec, frozen: Callable[[Policy], Policy]) -> Definition:
+    """Adds all that LoRA trains to a model. `frozen` changes the policy of each of its own weights."""
+    sources = dict.fromkeys(rows.source for weight in _projections(model).values() for rows in weight.rows)
+    saved = saved_tensors(model, job)
+    adapted = choose_modules(model, job, list(sources), saved)
+    return _Adapting(freeze_all_but(model, saved, frozen), job, adapted).finish()
 
 
 def _projections(model: Definition) -> dict[Node, Parameter]:
@@ -77,90 +61,165 @@ def _projections(model: Definition) -> dict[Node, Parameter]:
     }
 
 
-def _choose(model: Definition, sources: Sequence[StoredTensor], targets: Sequence[str]) -> set[StoredTensor]:
-    """The tensors to adapt. As in PEFT, a target ends a module's name, or is a pattern for all of it."""
-    if not targets:  # a gate has fewer outputs than most adapters have ranks
-        return {source for source in sources if source.tag not in ("gate", "router")}
-    routers = {source for source in sources if source.tag == "router" and source.shape[0] > 1}
-    leaves = {source: _module(source).rpartition(".")[2] for source in sources if source not in routers}
-    names = list(dict.fromkeys(leaves.values()))
-    absent = _OF_SOME_MODELS.difference(names)
-    modules = {name.removesuffix(".weight"): tensor for name, tensor in model.tensors_by_name().items()}
-    modules |= {part: tensor for name, tensor in modules.items() for part in names_in_stack(name)}
-    chosen: dict[str, StoredTensor] = {}
-    for target in [target for target in targets if target.rpartition(".")[2] not in absent] or targets:
-        pattern = target if is_pattern(target) else rf"(.*\.)?{re.escape(target)}"
-        pattern = r".*\.layers\..*" if target == _EVERY_PROJECTION else pattern
-        matching = {name: tensor for name, tensor in modules.items() if re.fullmatch(pattern, name)}
-        if vocabulary := [name for name, tensor in matching.items() if tensor.tag == "vocabulary"]:
-            raise UserError(
-                f"--lora-target-modules {target!r} takes in {vocabulary[0]}, and adapters go only on the "
-                f"layers' projections. Choose among {', '.join(names)}."
+class _Adapting:
+    def __init__(self, model: Definition, job: JobSpec, adapted: Collection[str]) -> None:
+        self._model, self._job, self._adapted = model, job, adapted
+        self._builder = Builder(Graph(model.graph.inputs, (), {}))
+        self._builder.input(SCALE_PORT, Type(wide(job.dtype), (1,)))
+        self._trained: dict[str, Parameter] = {}
+        self._projections, self._vocabulary = _projections(model), vocabulary_readers(model)
+        self._keys: Value | None = None  # the latest block's, for dropout
+        self._sites = 0  # that have drawn masks from them
+
+    def finish(self) -> Definition:
+        model, builder = self._model, self._builder
+        for scope, run in groupby(model.graph.nodes, lambda node: node.scope.at("weights")):
+            nodes, self._sites = list(run), 0
+            # Ahead of the block's own parts, which may be tiled along tokens.
+            with builder.within(scope):
+                replacements = [self._prepare(node) for node in nodes]
+            for node, replacement in zip(nodes, replacements, strict=True):
+                with builder.within(node.scope):
+                    replacement() if replacement else builder.append(node)
+        parameters = (*model.parameters, *self._trained.values())
+        return replace(model, graph=builder.finish(model.graph.outputs), parameters=parameters)
+
+    def _prepare(self, node: Node) -> _Replacement | None:
+        if weight := self._projections.get(node):
+            parts = [
+                (module_name(it), tuple(runs)) for it, runs in groupby(weight.rows, lambda it: it.source)
+            ]
+            return self._linear(node, weight.scope, parts)
+        if node not in self._vocabulary:
+            return None
+        module, weight = self._vocabulary[node]
+        if module in self._job.lora.tokens:
+            return self._token_rows(node, module, weight)
+        if module == HEAD:
+            return self._linear(node, self._builder.scope.at(None), [(HEAD, weight.rows)])
+        return self._embedding(node, weight) if module in self._adapted else None
+
+    def _linear(
+        self, matmul: Node, scope: Scope, parts: Sequence[tuple[str, Sequence[Rows]]]
+    ) -> _Replacement | None:
+        """Adapts a matmul whose weight stacks these modules. Those of one size share a B."""
+        members: dict[Size, list[tuple[str, Sequence[Rows], int]]] = {}
+        start = 0
+        for module, runs in parts:
+            if module in self._adapted:
+                members.setdefault(size_of(module, self._model, self._job), []).append((module, runs, start))
+            start += runs[0].source.shape[0]
+        if not members:
+            return None
+        (x, weight, *offsets), name = matmul.inputs, matmul.outputs[0].label
+        (height, width), stack = weight.shape, parts[0][1][0].source.shape[:-2]  # the experts, if any
+        # PEFT's initialisation: Kaiming-uniform with a slope of sqrt(5) for A, and zeros for B.
+        uniform = Initialiser("uniform", -(width**-0.5), width**-0.5)
+        a_rows = [
+            StoredTensor(
+                matrix_names(module)[0], (size.rank * math.prod(stack), width), uniform, "adapter"
+            ).rows()
+            for size, alike in members.items()
+            for module, _, _ in alike
+        ]
+        a, spreads = self._weight(scope, a_rows), list[Value]()
+        for size, alike in members.items():
+            b_rows: list[Rows] = []
+            for module, runs, _ in alike:
+                shape = runs[0].source.shape[-2], size.rank * math.prod(stack)
+                b = StoredTensor(matrix_names(module)[1], shape, _ZEROS, "adapter")
+                b_rows += [b.rows()] if stack else [b.rows(run.start, run.count) for run in runs]
+            blocks = tuple((first, runs[0].source.shape[0]) for _, runs, first in alike)
+            layout = StackAdapters(*stack) if stack else SpreadAdapter(height, blocks)
+            label = f"{name}_lora_b{len(spreads) or ''}"
+            spreads.append(self._derived(layout, self._weight(scope, b_rows), self._scale(size), name=label))
+        spread = self._derived(Concat(1), *spreads, name=f"{name}_lora_bs") if spreads[1:] else spreads[0]
+        if stack or not self._job.applied_dropout:
+            return lambda: self._append_sum(matmul, matmul.operator, (x, a, *offsets), spread)
+        dropped, keys = DroppedLinear(self._job.applied_dropout, self._sites), self._next_site()
+        return lambda: self._append_sum(matmul, dropped, (x, a, keys), spread)
+
+    def _embedding(self, lookup: Node, table: Parameter) -> _Replacement:
+        """Adapts the embedding. PEFT's A is [r, V] and starts as zeros, and its B is [H, r] and normal."""
+        (vocabulary, width), size = table.value.shape, size_of(EMBEDDING, self._model, self._job)
+        a_name, b_name = matrix_names(EMBEDDING)
+        a = StoredTensor(a_name, (size.rank, vocabulary), _ZEROS, "adapter")
+        b = StoredTensor(b_name, (width, size.rank), Initialiser("normal", 0.0, 1.0), "adapter")
+        # A lookup moves whole vectors, so empty adapters fill the rank up to a multiple of one.
+        count = VECTOR_SIZE // math.gcd(size.rank, VECTOR_SIZE)
+        flat_a = self._weight(table.scope, [a.rows()], (1, count * size.rank * vocabulary))
+        # A lies as the B matrices of V experts with one row each do, and stacking those transposes it.
+        rows = self._derived(StackAdapters(vocabulary), flat_a, self._scale(Size(1, 1.0)), name="lora_a")
+        layout = SpreadAdapter(width, ((0, width), *[(0, 0)] * (count - 1)))
+        spread = self._derived(
+            layout, self._weight(table.scope, [b.rows()]), self._scale(size), name="lora_b"
+        )
+        return lambda: self._append_sum(lookup, Embedding(), (rows, lookup.inputs[1]), spread)
+
+    def _token_rows(self, node: Node, module: str, table: Parameter) -> _Replacement:
+        """Trains some tokens' rows. A tied head shares the embedding's, if they are of the same tokens."""
+        builder, tokens = self._builder, self._job.lora.tokens
+        owner = EMBEDDING if self._model.ties and tokens.get(EMBEDDING) == tokens[module] else module
+        (vocabulary, width), count = table.value.shape, len(tokens[module])
+        stored = StoredTensor(
+            owner + ROWS_SUFFIX, (count, width), table.rows[0].source.initialiser, "adapter"
+        )
+        rows = self._weight(builder.scope.at(None), [stored.rows()])
+        ids = builder.port(tokens_port(module), Type("i32", (count,)))
+        if module == HEAD:
+            changes = self._derived(RowChanges(), rows, ids, table.value, name="row_changes")
+            places = self._derived(OneHot(rows.dtype, vocabulary), ids, name="row_places")
+            return lambda: self._append_sum(node, node.operator, (node.inputs[0], changes), places)
+
+        def append() -> None:
+            base = builder(node.operator, *node.inputs, name=f"{node.outputs[0].label}_base")
+            builder.append(
+                replace(node, operator=WithTrainedRows(), inputs=(rows, ids, base, node.inputs[1]))
             )
-        found = {name: tensor for name, tensor in matching.items() if tensor in leaves}
-        if not found and routers.intersection(matching.values()):
-            raise UserError(
-                f"--lora-target-modules {target!r} is the router, which LoRA leaves frozen. Leave it out."
-            )
-        if not found:
-            raise UserError(
-                f"--lora-target-modules names {target!r}, which is no projection of this model's layers."
-                f"{suggestion(target, names, repr)} Choose among {', '.join(names)}."
-            )
-        chosen |= found
-    _refuse_half_a_stack(modules, chosen)
-    return set(chosen.values())
 
+        return append
 
-def _refuse_half_a_stack(modules: Collection[str], chosen: Collection[str]) -> None:
-    for stack in (name for name in modules if name not in chosen):
-        named = [part for part in names_in_stack(stack) if part in chosen]
-        if 0 < len(named) < len(names_in_stack(stack)):
-            raise UserError(
-                f"--lora-target-modules takes in {named[0]}, which is only half of the experts' "
-                "gate_up_proj. Name both gate_proj and up_proj, or use a longer name, such as "
-                "shared_expert.up_proj, to leave the experts out."
-            )
+    def _append_sum(self, node: Node, first: Operator, inputs: Sequence[Value], spread_b: Value) -> None:
+        """Appends the node's own result plus `first(inputs) @ spread_b.T`."""
+        builder, name = self._builder, node.outputs[0].label
+        second, offsets = (
+            (node.operator, node.inputs[2:]) if isinstance(node.operator, Matmul) else (Matmul(), ())
+        )
 
+        def base() -> Value:
+            return builder(node.operator, *node.inputs, name=f"{name}_base")
 
-def _new_adapter(
-    builder: Builder, weight: Parameter, adapted: Collection[StoredTensor], rank: int
-) -> tuple[Parameter, Parameter, Operator]:
-    """A weight's A and B, and the operator that lays B out for its matmul."""
-    height, width = weight.value.shape
-    stack = weight.rows[0].source.shape[:-2]  # the number of experts, if the weight is theirs
-    rank *= math.prod(stack)
-    # PEFT's initialisation: Kaiming-uniform with a slope of sqrt(5) for A, and zeros for B.
-    uniform, zeros = Initialiser("uniform", -(width**-0.5), width**-0.5), Initialiser("constant", 0.0)
-    a_rows: list[Rows] = []
-    b_rows: list[Rows] = []
-    blocks, start = [], 0
-    for source, runs in groupby(weight.rows, lambda rows: rows.source):
-        if source in adapted:
-            a_name, b_name = (_module(source) + suffix for suffix in ADAPTER_SUFFIXES)
-            b = StoredTensor(b_name, (source.shape[-2], rank), zeros, "adapter")
-            a_rows.append(StoredTensor(a_name, (rank, width), uniform, "adapter").rows())
-            # In the order of the weight's own rows.
-            b_rows += [b.rows()] if stack else [b.rows(run.start, run.count) for run in runs]
-            blocks.append((start, source.shape[0]))
-        start += source.shape[0]
+        # Backward reverses this order. A masked gradient comes first there, for the large matmul to add.
+        early = base() if isinstance(first, DroppedLinear) else None
+        thin = builder(first, *inputs, name=f"{name}_lora_a")
+        term = builder(second, thin, spread_b, *offsets, name=f"{name}_lora")
+        builder.append(replace(node, operator=Pointwise.single("add", 2), inputs=(early or base(), term)))
 
-    def parameter(rows: Sequence[Rows]) -> Parameter:
-        type = Type(weight.value.dtype, (sum(run.count for run in rows), rows[0].width))
-        return Parameter(builder.input(rows[0].source.name, type, "weight"), weight.scope, tuple(rows))
+    def _next_site(self) -> Value:
+        """Counts one more matmul of this block that drops out, and gives the block's keys."""
+        builder = self._builder
+        if not self._sites:
+            earlier = self._keys or builder.input(DROPOUT_KEYS, builder.inputs["tokens"].type)
+            with builder.within(builder.scope.at(None)):
+                self._keys = builder(NextDropoutKeys(), earlier, name=DROPOUT_KEYS, roles=["scale"])
+        self._sites += 1
+        assert self._keys
+        return self._keys
 
-    spread = StackAdapters(*stack) if stack else SpreadAdapter(height, tuple(blocks))
-    return parameter(a_rows), parameter(b_rows), spread
+    def _weight(self, scope: Scope, rows: Sequence[Rows], shape: tuple[int, int] | None = None) -> Value:
+        """The trained weight that stacks these rows. The first block that wants it makes it."""
+        name = rows[0].source.name
+        if name not in self._trained:
+            type = Type(self._job.dtype, shape or (sum(run.count for run in rows), rows[0].width))
+            self._trained[name] = Parameter(self._builder.input(name, type, "weight"), scope, tuple(rows))
+        return self._trained[name].value
 
+    def _derived(self, operator: Operator, *inputs: Value, name: str) -> Value:
+        """A value that is made of weights alone. It counts as one in a head, whose tokens are reordered."""
+        is_in_layer = self._builder.scope.kind == "layer"
+        return self._builder(operator, *inputs, name=name, roles=[None if is_in_layer else "weight"])
 
-def _append_adapted(builder: Builder, matmul: Node, a: Value, spread_b: Value) -> None:
-    (x, weight, *offsets), name = matmul.inputs, matmul.outputs[0].label
-    with builder.within(matmul.scope):
-        thin = builder(matmul.operator, x, a, *offsets, name=f"{name}_lora_a")
-        term = builder(matmul.operator, thin, spread_b, *offsets, name=f"{name}_lora")
-        base = builder(matmul.operator, x, weight, *offsets, name=f"{name}_base")
-    builder.append(replace(matmul, operator=Pointwise.single("add", 2), inputs=(base, term)))
-
-
-def _module(tensor: StoredTensor) -> str:
-    return tensor.name.removesuffix(".weight")
+    def _scale(self, size: Size) -> Value:
+        usual = self._builder.inputs[SCALE_PORT]
+        is_usual = size == (self._job.lora_r, None)
+        return usual if is_usual else self._builder.port(scale_port(size.alpha, size.rank), usual.type)

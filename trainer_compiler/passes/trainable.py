@@ -8,6 +8,7 @@ from trainer_compiler.models import Definition, define
 from trainer_compiler.models.policy import Policy
 from trainer_compiler.objectives import objective_of
 from trainer_compiler.passes.fp8 import choose_fp8_weights
+from trainer_compiler.passes.fp8_checkpoint import cut_apart, find_quantised, keep_in_fp8
 from trainer_compiler.passes.freeze import freeze
 from trainer_compiler.passes.lora import add_adapters
 from trainer_compiler.spec import JobSpec
@@ -23,5 +24,6 @@ def define_trainable(job: JobSpec) -> Definition:
         return replace(policy, trained=False, dtype=dtype, sharded=False)
 
     if job.lora_r:
-        return add_adapters(model, job.lora_r, job.lora_target_modules, frozen)
+        quantised = find_quantised(model, job)
+        return keep_in_fp8(add_adapters(cut_apart(model, quantised), job, frozen), quantised)
     return freeze(model, job, frozen) if job.freeze or job.train_only else model

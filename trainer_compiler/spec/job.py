@@ -3,21 +3,18 @@
 from __future__ import annotations
 
 import re
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, replace
 from decimal import Decimal
 from typing import Any, Literal, get_args
 
 from trainer_compiler.spec.hardware import HardwareSpec, parse_gpus
 from trainer_compiler.spec.long_rows import check_context_degree
+from trainer_compiler.spec.lora import LoraOptions, Names, TokenIndices, read_lora
 from trainer_compiler.spec.model import ModelSpec
 from trainer_compiler.spec.mtp import check_mtp
 from trainer_compiler.spec.tower import TowerSpec, read_tower
-from trainer_compiler.spec.training import (
-    check_lora_r,
-    check_patterns,
-    parse_targets,
-)
+from trainer_compiler.spec.training import check_patterns
 from trainer_runtime.devices.host_memory import spare_host_memory
 from trainer_runtime.errors import UserError
 from trainer_runtime.system.terminal_text import format_size
@@ -57,7 +54,7 @@ class JobSpec:
     kernels: str
     fusion: bool
     lora_r: int | None  # the adapters' rank, if only adapters are trained
-    lora_target_modules: tuple[str, ...]  # none stands for the default ones
+    lora: LoraOptions
     base_precision: BasePrecision  # bf16 stands for fp32 too, in a job of that precision
     freeze: tuple[str, ...]  # regular expressions
     train_only: tuple[str, ...]
@@ -78,7 +75,7 @@ class JobSpec:
             "memory_budget": None if self.memory_budget == usual_budget else self.memory_budget,
             "gradient_accumulation_steps": self.accumulation_steps,
             "layers": layers if layers < self.source_layers else None,
-            "lora_target_modules": list(self.lora_target_modules) or None,
+            **self.lora.flags,
             "freeze": list(self.freeze),
             "train_only": list(self.train_only),
             "images": self.tower is not None,
@@ -90,6 +87,11 @@ class JobSpec:
     def accumulates(self) -> bool:
         """Whether an update may take any number of micro-steps. Adapters' small gradients always allow it."""
         return self.accumulation_steps > 1 or self.lora_r is not None
+
+    @property
+    def applied_dropout(self) -> float:
+        """The adapters' dropout. As in TRL, DPO has none, since its reference is scored without."""
+        return 0.0 if self.objective == "dpo" else self.lora.dropout
 
     @property
     def data_ranks(self) -> int:
@@ -148,7 +150,13 @@ def make_job(
     layers: int | None = None,
     fusion: bool = True,
     lora_r: int | None = None,
-    lora_target_modules: str | Sequence[str] | None = None,
+    lora_target_modules: Names | None = None,
+    lora_dropout: float = 0.0,
+    lora_modules_to_save: Names | None = None,
+    lora_rank_pattern: Mapping[str, int] | None = None,
+    lora_alpha_pattern: Mapping[str, float] | None = None,
+    lora_trainable_token_indices: TokenIndices | None = None,
+    lora_vocab_size: int | None = None,
     base_precision: BasePrecision = "bf16",
     freeze: str | Sequence[str] = (),
     train_only: str | Sequence[str] = (),
@@ -182,6 +190,17 @@ def make_job(
         raise UserError(f"--kernels takes one of {', '.join(KERNEL_CHOICES)}, not {kernels!r}.")
     _check_objective(objective, targets_per_token, context_parallel)
     model = replace(model, mtp_head=train_mtp)
+    model, lora = read_lora(
+        model,
+        lora_r,
+        target_modules=lora_target_modules,
+        dropout=lora_dropout,
+        modules_to_save=lora_modules_to_save,
+        rank_pattern=lora_rank_pattern,
+        alpha_pattern=lora_alpha_pattern,
+        trainable_token_indices=lora_trainable_token_indices,
+        vocab_size=lora_vocab_size,
+    )
     job = JobSpec(
         model=model if layers is None else model.first_layers(layers),
         source_layers=len(model.layer_types),
@@ -195,8 +214,8 @@ def make_job(
         kernels=kernels,
         fusion=fusion,
         share_prefixes=float(share_prefixes),
-        lora_r=check_lora_r(lora_r, model),
-        lora_target_modules=parse_targets(lora_target_modules, lora_r),
+        lora_r=lora_r,
+        lora=lora,
         base_precision=base_precision,
         freeze=check_patterns("--freeze", freeze, lora_r),
         train_only=check_patterns("--train-only", train_only, lora_r),

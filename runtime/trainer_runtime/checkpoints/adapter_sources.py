@@ -6,17 +6,20 @@ import json
 from collections.abc import Callable
 from pathlib import Path
 
+from trainer_runtime.checkpoints.manifest import CARRIED_PREFIX
 from trainer_runtime.checkpoints.reader import Checkpoint, verify
 from trainer_runtime.checkpoints.weight_sources import is_checkpoint, side_folder
 from trainer_runtime.data import find_templates
 from trainer_runtime.data.tokenizer import read_settings
 from trainer_runtime.data.vocabulary import Files, edited_copy, read_tokenizer_files
 from trainer_runtime.errors import UserError
-from trainer_runtime.weights.adapters import StoredAdapter, shared_with_an_adapter
+from trainer_runtime.weights.adapters import shared_with_an_adapter
 from trainer_runtime.weights.layout import Weights
-from trainer_runtime.weights.peft_format import ADAPTER_CONFIG_FILE
+from trainer_runtime.weights.peft_format import ADAPTER_CONFIG_FILE, program_name
 from trainer_runtime.weights.pretrained import PretrainedWeights
 from trainer_runtime.weights.side_files import read_side_files, with_chat_templates
+from trainer_runtime.weights.stored_adapter import StoredAdapter
+from trainer_runtime.weights.tensor_files import TensorFile
 
 _TOKENIZER_SETTINGS = "tokenizer_config.json"
 
@@ -37,9 +40,25 @@ def open_adapter(folder: Path, verified: bool = True) -> StoredAdapter:
     if verified:
         verify(folder)
     checkpoint, config = Checkpoint(folder), read_settings(side_folder(folder), ADAPTER_CONFIG_FILE)
-    adapter = StoredAdapter(folder, config, checkpoint.layout, checkpoint.side_files, checkpoint.read)
+    files = map(TensorFile, _carried_files(folder))
+    carried = {program_name(name, config) or name: (file, name) for file in files for name in file.tensors}
+    adapter = StoredAdapter(
+        folder, config, checkpoint.layout, checkpoint.side_files, checkpoint.read, carried
+    )
     adapter.checksum = checkpoint.manifest.recipe.get("model_checksum", "")
     return adapter
+
+
+def open_if_carrying(folder: Path | None) -> StoredAdapter | None:
+    """Opens a LoRA run's checkpoint for the tensors that it only carries, if it is one that has any."""
+    if not (folder and is_checkpoint(folder) and (files := _carried_files(folder))):
+        return None
+    verify(folder, names=[file.name for file in files])
+    return open_adapter(folder, verified=False)
+
+
+def _carried_files(checkpoint: Path) -> list[Path]:
+    return sorted(checkpoint.glob(f"{CARRIED_PREFIX}*"))
 
 
 def describe_other_base(adapter: StoredAdapter, base: Weights, read_all: bool = False) -> str | None:

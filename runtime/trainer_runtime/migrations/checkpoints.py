@@ -50,12 +50,13 @@ def from_format_1(recipe: Json, output: Path, side_files: Path) -> Json:
     config = read_json(side_files / ("base_model_config.json" if adapter else "config.json"))
     recipe = _UNUSED | recipe | {"config": config}
     if adapter or config:
-        recipe["lora_r"] = adapter.get("r")
+        recipe |= {"lora_r": adapter.get("r"), "lora_dropout": 0.0}
     # LoRA in fp8 had no other base.
     recipe["base_precision"] = "fp8" if recipe["lora_alpha"] and recipe.get("precision") == "fp8" else "bf16"
     names = "seq_len", "precision", "base_precision", "share_prefixes", "lora_r"
     build = {name: recipe.get(name) for name in names}
     build |= {"lora_target_modules": adapter.get("target_modules"), "host_memory": 0}
+    build |= {"lora_dropout": 0.0, "lora_trainable_token_indices": None}
     # A run with more checkpoints than the default keeps was told to keep them.
     options = {"save_total_limit": 0 if len(list(output.glob("checkpoint-*"))) > 2 else 2}
     options["keep_best"] = bool(recipe["best_by"])

@@ -3,25 +3,43 @@
 from __future__ import annotations
 
 from dataclasses import replace
+from itertools import count
 from pathlib import Path
 
+import numpy as np
+
 from trainer_runtime.checkpoints.adapter_sources import describe_other_base, open_adapter
+from trainer_runtime.checkpoints.weight_sources import describe_widening
+from trainer_runtime.data import Row
 from trainer_runtime.engine.options import ADAPTER_LEARNING_RATE
+from trainer_runtime.engine.rank_engine import RankEngine
 from trainer_runtime.errors import UserError
-from trainer_runtime.program import Program
+from trainer_runtime.program import DROPOUT_KEYS, Program
+from trainer_runtime.training.batches import Batch
 from trainer_runtime.training.options import TrainingOptions
 from trainer_runtime.training.output_folder import OutputFolder
-from trainer_runtime.weights.adapters import DEFAULT_ALPHA, AdaptedWeights, StoredAdapter
+from trainer_runtime.weights.adapter_fit import check_evaluates, check_trains
+from trainer_runtime.weights.adapters import DEFAULT_ALPHA, AdaptedWeights, AdapterChoices
 from trainer_runtime.weights.layout import Weights
+from trainer_runtime.weights.stored_adapter import StoredAdapter
 
 
 def fitting_adapter(program: Program, folder: str | None) -> StoredAdapter | None:
-    """Opens the adapter that `--adapter` names, and checks that the build trains its matrices."""
+    """Opens the adapter that `--adapter` names, and checks that the build trains it."""
     if folder is None:
         return None
     adapter = open_adapter(Path(folder).expanduser().absolute())
-    adapter.check_fits(program.model)
+    check_trains(adapter, program.model)
     return adapter
+
+
+def with_evaluated_adapter(base: Weights, program: Program, folder: str | None) -> Weights:
+    """The base with the adapter that `--adapter` names, if any. The build need not be one for it."""
+    if folder is None:
+        return base
+    adapter = open_adapter(Path(folder).expanduser().absolute())
+    check_evaluates(adapter, program.model)
+    return AdaptedWeights(base, program.model, AdapterChoices(adapter.alpha), adapter)
 
 
 def with_adapter_settings(
@@ -60,9 +78,27 @@ def with_adapter_settings(
     )
 
 
+def with_dropout(engine: RankEngine, seed: int, batch: Batch) -> list[Row]:
+    """A rank's rows of an update, each with its keys for dropout, if the build has any.
+
+    They depend on the row's place in the epoch, and not on the rank or the micro-step that it falls to.
+    """
+    if DROPOUT_KEYS not in engine.program.ports.row_inputs:
+        return batch.rows
+    job, step, rows = engine.program.job, engine.applied + 1, batch.rows
+    places = count(batch.positions.start + job.place_of(engine.rank.index)["data"], job.data_ranks)
+    keys = (dropout_keys(seed, step, place, job.seq_len) for place in places)
+    return [replace(row, inputs=row.inputs | {DROPOUT_KEYS: it}) for row, it in zip(rows, keys, strict=False)]
+
+
+def dropout_keys(seed: int, step: int, row: int, tokens: int) -> np.ndarray:
+    """A key for each token of a row. None is zero, which would turn dropout off."""
+    return np.asarray(np.random.PCG64([seed, step, row]).random_raw(tokens)).astype(np.int32) | 1
+
+
 def remarks(program: Program, weights: Weights | None, training: bool) -> list[str]:
     """What the user should know of the base and of the adapter that `weights` start from."""
-    found = []
+    found = list(filter(None, [describe_widening(program, weights)] if weights else []))
     if any(group.scale for group in program.frozen):
         found.append(
             "The base's layers are rounded to fp8, for evaluation too. The same adapter on the bf16 base "
@@ -70,6 +106,14 @@ def remarks(program: Program, weights: Weights | None, training: bool) -> list[s
         )
     if isinstance(weights, AdaptedWeights) and (start := weights.start):
         found += filter(None, [describe_other_base(start, weights.base)])
-        if training and (dropout := start.config.get("lora_dropout")):
-            found.append(f"{start.folder} had a lora_dropout of {dropout}. This trainer uses none.")
+        lora, dropout = program.model.lora, start.config.get("lora_dropout") or 0
+        if training and lora and lora.dropout != dropout:
+            found.append(
+                f"{start.folder} had a lora_dropout of {dropout}, and this build has {lora.dropout:g}."
+            )
+        if program.job.precision != "fp32" and check_evaluates(start, program.model):
+            found.append(
+                f"This build has no place for parts of {start.folder}, so it merges those into the base, "
+                "rounded as `export --merge` does. `trainer-compiler eval` builds for the adapter."
+            )
     return found

@@ -19,7 +19,6 @@ from trainer_runtime.data.vocabulary import EndToken
 from trainer_runtime.errors import UserError
 from trainer_runtime.training.logs.console import Console
 from trainer_runtime.training.output_folder import OutputFolder
-from trainer_runtime.weights.adapters import StoredAdapter
 from trainer_runtime.weights.cut_builds import describe_cut
 from trainer_runtime.weights.export import check_destination, publish_model
 from trainer_runtime.weights.hub import is_local, model_folder
@@ -30,6 +29,7 @@ from trainer_runtime.weights.model_config import read_config
 from trainer_runtime.weights.peft_format import BASE_CONFIG_FILE
 from trainer_runtime.weights.pretrained import PretrainedWeights
 from trainer_runtime.weights.side_files import describe_left_behind
+from trainer_runtime.weights.stored_adapter import StoredAdapter
 
 
 def export_folder(

@@ -1,153 +1,38 @@
-"""LoRA adapters: one that is stored, and a base with the adapter that a run trains."""
+"""A frozen base with the LoRA adapter that a build trains or evaluates."""
 
 from __future__ import annotations
 
-import hashlib
 import json
-import math
 import re
-from collections.abc import Iterator, Mapping, Sequence
-from dataclasses import dataclass, field, replace
-from pathlib import Path
-from typing import Any
+from collections.abc import Iterator
+from dataclasses import dataclass, replace
 
 import numpy as np
 
-from trainer_runtime.errors import UserError
-from trainer_runtime.program import ADAPTER_SUFFIXES, CheckpointTensor, Model
+from trainer_runtime.program import Model, Ports
+from trainer_runtime.tensor import Tensor
 from trainer_runtime.weights import peft_format
-from trainer_runtime.weights.experts import is_stack, place_in_stack
+from trainer_runtime.weights.adapter_changes import AdapterChanges
+from trainer_runtime.weights.adapter_fit import held_tensors
+from trainer_runtime.weights.adapter_names import (
+    ROWS_SUFFIX,
+    module_of,
+    original_of,
+    saved_name,
+    scale_of_port,
+    tokens_port,
+)
 from trainer_runtime.weights.layout import CONFIG_FILE, INDEX_FILE, Layout, Weights
 from trainer_runtime.weights.model_card import CARD_FILE
-from trainer_runtime.weights.model_config import read_config
-from trainer_runtime.weights.peft_format import (
-    ADAPTER_CONFIG_FILE,
-    ADAPTER_FILE,
-    ADAPTER_SIDE_FILES,
-    BASE_CONFIG_FILE,
-    BASE_FINGERPRINT_FILE,
-    named_for_one_class,
-)
+from trainer_runtime.weights.peft_format import ADAPTER_CONFIG_FILE, BASE_CONFIG_FILE, BASE_FINGERPRINT_FILE
 from trainer_runtime.weights.scratch import RandomWeights
 from trainer_runtime.weights.shards import RangeReader
-from trainer_runtime.weights.side_files import read_side_files
-from trainer_runtime.weights.tensor_files import FLOAT_DTYPES, TensorFile, TensorHeader, tensor_header
+from trainer_runtime.weights.stored_adapter import StoredAdapter
+from trainer_runtime.weights.tensor_files import tensor_header
 
 DEFAULT_ALPHA = 32.0
-_SAMPLE_ELEMENTS = 64
 # Side files that describe a whole model, and would mislead beside an adapter.
 _OF_THE_BASE_ALONE = re.compile(rf"{re.escape(CONFIG_FILE)}|{re.escape(INDEX_FILE)}|(?i:readme).*")
-
-
-@dataclass
-class StoredAdapter:
-    """A PEFT folder, or a LoRA run's checkpoint. It is also `Weights`, which export as a PEFT folder."""
-
-    folder: Path
-    config: dict[str, Any]
-    layout: Layout
-    side_files: dict[str, bytes]
-    read_range: RangeReader
-    fingerprint: str = field(init=False)  # of its base; empty unless this trainer wrote the adapter
-    checksum: str = field(init=False)  # of all its base's bytes, where that is known
-    rank: int = field(init=False)
-    alpha: float = field(init=False)
-
-    def __post_init__(self) -> None:
-        self.rank, self.alpha = peft_format.rank_and_alpha(self.config, self.folder)
-        hashes = self.side_files.get(BASE_FINGERPRINT_FILE, b"").decode(errors="replace").split()
-        self.fingerprint, self.checksum, *_ = *hashes, "", ""
-        self.shapes = {self.layout.trained[tensor.name]: tensor.shape for tensor in self.layout.tensors}
-
-    @property
-    def base_name(self) -> str:
-        return str(self.config.get("base_model_name_or_path") or "")
-
-    @property
-    def base_revision(self) -> str | None:
-        return self.config.get("revision")
-
-    @property
-    def modules(self) -> list[str]:
-        """The adapted modules, as --lora-target-modules takes them."""
-        return [module.removeprefix("model.") for module in peft_format.adapted_modules(self.shapes)]
-
-    @classmethod
-    def from_peft_folder(cls, folder: Path) -> StoredAdapter:
-        config = read_config(folder / ADAPTER_CONFIG_FILE)
-        if not (folder / ADAPTER_FILE).exists():
-            raise UserError(f"{folder} lacks {ADAPTER_FILE}. Save the adapter with PEFT's `save_pretrained`.")
-        file = TensorFile(folder / ADAPTER_FILE)
-        layout = peft_format.adapter_layout(
-            {tensor: peft_format.program_name(name, config) for name, tensor in file.tensors.items()}
-        )
-        stored_as = {name: stored for stored, name in layout.trained.items()}
-        if len(stored_as) < len(file.tensors) or {t.dtype for t in layout.tensors} - FLOAT_DTYPES.keys():
-            raise UserError(f"{file.path} must hold each matrix once, in {', '.join(FLOAT_DTYPES)}.")
-        ours = (name for name in ADAPTER_SIDE_FILES if (folder / name).exists())
-        side_files = read_side_files(folder) | {name: (folder / name).read_bytes() for name in ours}
-        return cls(
-            folder, config, layout, side_files, lambda name, *span: file.read_floats(stored_as[name], *span)
-        )
-
-    def read(self, name: str, start: int, stop: int) -> np.ndarray:
-        values = self.read_range(name, start, stop)
-        if not np.isfinite(values).all():
-            raise UserError(f"{self.folder} holds NaN or infinity in {name}. Use an earlier checkpoint.")
-        return values
-
-    def read_carried(self, name: str) -> Iterator[bytes]:
-        raise KeyError(name)  # every tensor is trained
-
-    def sample(self) -> str:
-        """A hash of the start of each matrix, which tells this adapter from others wherever it lies."""
-        digest = hashlib.sha256()
-        for name, shape in sorted(self.shapes.items()):
-            digest.update(self.read(name, 0, min(math.prod(shape), _SAMPLE_ELEMENTS)).tobytes())
-        return digest.hexdigest()
-
-    def renamed(self, text_only: bool) -> StoredAdapter:
-        """The adapter as an export holds it, with the names and the config for one of its base's classes."""
-        base_config = json.loads(self.side_files.get(BASE_CONFIG_FILE, b"{}"))
-        layout, config = named_for_one_class(self.layout, self.config, base_config, text_only)
-        return replace(self, layout=layout, side_files=self.side_files | {ADAPTER_CONFIG_FILE: config})
-
-    def check_adapts(self, shapes: Mapping[str, Sequence[int]], base_name: str) -> None:
-        """Checks that every tensor is one of a pair of matrices that fits a weight of the base's layers."""
-        weights = {
-            name.removesuffix(".weight"): it for name, it in shapes.items() if len(it) == 2 + is_stack(name)
-        }
-        expected: dict[str, tuple[int, ...]] = {}
-        for name in self.shapes:
-            module = peft_format.module_of(name) or ""
-            if module not in weights or ".layers." not in module:
-                raise UserError(
-                    f"{self.folder} holds {name}, which is no adapter of a projection in the layers of "
-                    f"{base_name}. If it is for this model, merge it with PEFT, and give that as --model."
-                )
-            (*experts, rows, columns), (a, b) = weights[module], (module + end for end in ADAPTER_SUFFIXES)
-            rank = self.rank * math.prod(experts)
-            expected |= {a: (rank, columns), b: (rows, rank)}
-        if not expected:
-            raise UserError(f"{self.folder / ADAPTER_FILE} holds no tensor. Save the adapter again.")
-        for name, shape in expected.items():
-            if (found := self.shapes.get(name)) != shape:
-                has = f"holds {name} with shape {list(found)}" if found else f"lacks {name}"
-                raise UserError(
-                    f"{self.folder} {has}, where {base_name} at r={self.rank} needs {list(shape)}. "
-                    "Give an adapter that was trained for this model."
-                )
-
-    def check_fits(self, model: Model) -> None:
-        """Checks that the build trains exactly these adapters."""
-        self.check_adapts({tensor.name: tensor.shape for tensor in model.tensors}, model.name)
-        if self.shapes != {tensor.name: tuple(tensor.shape) for tensor in model.adapters}:
-            targets = ",".join(peft_format.target_modules(model, self.shapes))
-            built = "for other adapters" if model.adapters else "without LoRA"
-            raise UserError(
-                f"This trainer was built {built}. For {self.folder}, build it again with "
-                f"--lora-r {self.rank} --lora-target-modules {targets}."
-            )
 
 
 @dataclass(frozen=True)
@@ -164,51 +49,109 @@ class AdapterChoices:
 class AdaptedWeights:
     """A frozen base and its adapter. Both can be read, but checkpoints and exports take only the adapter.
 
-    Unless there is one to `start` from, the adapter is new, and so changes nothing yet.
+    Unless there is one to `start` from, the adapter is new, and so changes nothing yet. Whatever of `start`
+    the build has no place for is merged into the base. A resumed run has no `start`, and takes the tensors
+    that it only carries from `kept`.
     """
 
     def __init__(
-        self, base: Weights, model: Model, choices: AdapterChoices, start: StoredAdapter | None = None
+        self,
+        base: Weights,
+        model: Model,
+        choices: AdapterChoices,
+        start: StoredAdapter | None = None,
+        kept: StoredAdapter | None = None,
     ) -> None:
         self.base, self.start, self.alpha, self.fingerprint = base, start, choices.alpha, base.fingerprint
-        self._adapter = start or RandomWeights(replace(model, tensors=model.adapters), choices.seed)
-        self._names = {tensor.name for tensor in model.adapters}
-        weight_of = {
-            it.removesuffix(".weight"): place_in_stack(key)[0] for key, it in base.layout.trained.items()
-        }
-        adapted = set(peft_format.adapted_modules(self._names))
-
-        def header(matrix: CheckpointTensor) -> TensorHeader:
-            weight = weight_of[peft_format.module_of(matrix.name) or ""]
-            return tensor_header(
-                peft_format.stored_name(matrix.name, weight, adapted), "F32", tuple(matrix.shape)
+        self._model, self._source, self._names = model, start or kept, {it.name for it in model.adapters}
+        self._new = RandomWeights(replace(model, tensors=model.adapters), choices.seed)
+        self._held = held_tensors(start, model) if start else set()
+        self._of_frozen = self._of_trained = None
+        if source := self._source:
+            merged = {*source.carried, *(start.shapes if start else ())} - self._held
+            rest = {name for name in self._held if not module_of(name)}
+            self._of_frozen, self._of_trained = (
+                AdapterChanges(source, names, bool(model.ties)) for names in (merged, merged | rest)
             )
+        self.layout, self.side_files = self._stored(choices) if model.lora else (base.layout, base.side_files)
 
-        self.layout, config = named_for_one_class(
-            peft_format.adapter_layout({header(matrix): matrix.name for matrix in model.adapters}),
-            peft_format.new_config(model, self.alpha, choices.base_name, choices.base_revision),
-            json.loads(base.side_files[CONFIG_FILE]),
-            choices.text_only_names,
-        )
-        self.side_files = shared_with_an_adapter(base.side_files) | {
-            CARD_FILE: base.side_files.get(CARD_FILE, b""),  # for the licence, which the run's card keeps
-            BASE_CONFIG_FILE: base.side_files[CONFIG_FILE],
-            BASE_FINGERPRINT_FILE: f"{base.fingerprint}\n".encode(),
-            ADAPTER_CONFIG_FILE: config,
-        }
+    @property
+    def reference(self) -> RangeReader | None:
+        """Reads the adapter as it begins. None if a zero in `Ports.adapter_scale` gives the same model."""
+        lora, sizes = self._model.lora, peft_format.built_sizes(self._model, self.alpha)
+        is_plain = lora and not lora.alphas and all(size.rank == lora.rank for size in sizes.values())
+        return None if is_plain and all(map(module_of, self._names)) and not self.start else self.read
+
+    def port_values(self, ports: Ports) -> Iterator[tuple[Tensor, np.ndarray]]:
+        """The adapter's scales and tokens, which are written once."""
+        if lora := self._model.lora:
+            assert ports.adapter_scale
+            yield ports.adapter_scale, np.array([self.alpha / lora.rank], np.float32)
+            for name, port in ports.row_inputs.items():
+                if scale := scale_of_port(name, self.alpha):
+                    yield port, np.array([scale], np.float32)
+            for module, ids in lora.tokens.items():
+                yield ports.row_inputs[tokens_port(module)], np.array(ids, np.int32)
 
     def record_checksum(self, checksum: str) -> None:
         """Stores a checksum of the whole base beside the adapter, for a merge to compare."""
         self.side_files[BASE_FINGERPRINT_FILE] = f"{self.fingerprint}\n{checksum}\n".encode()
 
     def read(self, name: str, start: int, stop: int) -> np.ndarray:
-        return self.holder_of(name).read(name, start, stop)
+        if name not in self._names:
+            return self._read_base(self._of_frozen, name, start, stop)
+        if original := original_of(name):
+            return self._read_base(self._of_trained, original, start, stop)
+        if name.endswith(ROWS_SUFFIX):
+            return self._read_rows(name.removesuffix(ROWS_SUFFIX))[start:stop]
+        return (self.start if self.start and name in self._held else self._new).read(name, start, stop)
 
     def holder_of(self, name: str) -> Weights:
-        return self._adapter if name in self._names else self.base
+        """The base, if it holds the tensor as it is to be loaded."""
+        return (
+            self if name in self._names or (self._of_frozen and self._of_frozen.touches(name)) else self.base
+        )
 
     def read_carried(self, name: str) -> Iterator[bytes]:
-        raise KeyError(name)  # every tensor of the layout is trained
+        assert self._source
+        file, key = self._source.carried[peft_format.program_name(name, self._config) or name]
+        return file.read_bytes(key)
+
+    def _read_base(self, changes: AdapterChanges | None, name: str, start: int, stop: int) -> np.ndarray:
+        values = self.base.read(self._model.ties.get(name, name), start, stop)
+        return changes.applied(name, start, values) if changes and changes.touches(name) else values
+
+    def _read_rows(self, module: str) -> np.ndarray:
+        assert self._model.lora
+        width, tokens = self._model.config["hidden_size"], self._model.lora.tokens[module]
+        spans = ((token * width, (token + 1) * width) for token in tokens)
+        return np.concatenate([self._read_base(self._of_trained, f"{module}.weight", *it) for it in spans])
+
+    def _stored(self, choices: AdapterChoices) -> tuple[Layout, dict[str, bytes]]:
+        """The layout and the side files of the PEFT folder that the adapter is saved as."""
+        model, base, source = self._model, self.base, self._source
+        headers = {it.name: tensor_header(it.name, "F32", tuple(it.shape)) for it in model.adapters}
+        sizes = peft_format.built_sizes(model, self.alpha)
+        for name, (file, key) in source.carried.items() if source else ():
+            if saved_name(name) not in self._names:  # which has taken its values over
+                headers[name] = file.tensors[key]
+            if source and (module := module_of(name)):
+                sizes[module] = source.sizes[module]
+        self._config = peft_format.new_config(model, self.alpha, sizes, headers)
+        self._config |= {"base_model_name_or_path": choices.base_name, "revision": choices.base_revision}
+        names = peft_format.stored_names(headers, model, base.layout)
+        layout, config = peft_format.named_for_one_class(
+            peft_format.adapter_layout({replace(it, name=names[name]): name for name, it in headers.items()}),
+            self._config,
+            json.loads(base.side_files[CONFIG_FILE]),
+            choices.text_only_names,
+        )
+        return layout, shared_with_an_adapter(base.side_files) | {
+            CARD_FILE: base.side_files.get(CARD_FILE, b""),  # for the licence, which the run's card keeps
+            BASE_CONFIG_FILE: base.side_files[CONFIG_FILE],
+            BASE_FINGERPRINT_FILE: f"{base.fingerprint}\n".encode(),
+            ADAPTER_CONFIG_FILE: config,
+        }
 
 
 def shared_with_an_adapter(side_files: dict[str, bytes]) -> dict[str, bytes]:

@@ -2,91 +2,120 @@
 
 from __future__ import annotations
 
-import math
+import json
 from collections.abc import Iterator
 from dataclasses import replace
-from functools import lru_cache
 
 import numpy as np
 
 from trainer_runtime.errors import UserError
-from trainer_runtime.program import ADAPTER_SUFFIXES
 from trainer_runtime.system.parallel import map_ahead
-from trainer_runtime.weights.adapters import StoredAdapter
+from trainer_runtime.weights.adapter_changes import AdapterChanges
 from trainer_runtime.weights.experts import place_in_stack
 from trainer_runtime.weights.export import round_for_export
-from trainer_runtime.weights.layout import Weights
-from trainer_runtime.weights.peft_format import adapted_modules, text_only_name
-from trainer_runtime.weights.tensor_files import FLOAT_DTYPES, TensorHeader, joined
+from trainer_runtime.weights.layout import CONFIG_FILE, Layout, Weights, read_stored
+from trainer_runtime.weights.model_config import flatten_config
+from trainer_runtime.weights.new_rows import ROW_FOR_EACH_TOKEN, describing, with_rows
+from trainer_runtime.weights.peft_format import text_only_name
+from trainer_runtime.weights.shards import SPAN_ELEMENTS
+from trainer_runtime.weights.stored_adapter import StoredAdapter
+from trainer_runtime.weights.tensor_files import FLOAT_DTYPES, TensorHeader
+
+_TABLE, _HEAD = ROW_FOR_EACH_TOKEN
 
 
 class MergedWeights:
-    """A base with an adapter added in: W + (alpha / r) B A, summed in float32 and rounded once."""
+    """A base with an adapter's changes, each rounded once. The tensors that it changes count as carried.
+
+    The model has the adapter's vocabulary. A tied head that the adapter sets apart gets a tensor of its own.
+    """
 
     def __init__(self, base: Weights, adapter: StoredAdapter, side_files: dict[str, bytes]) -> None:
-        self._base, self._adapter = base, adapter
-        self.layout, self.side_files, self.fingerprint = base.layout, side_files, base.fingerprint
+        self._base, self.fingerprint = base, base.fingerprint
+        stored = {text_only_name(tensor.name): tensor for tensor in base.layout.tensors}
+        table = stored[_TABLE if _TABLE in stored else _HEAD]
+        is_tied = bool(flatten_config(json.loads(base.side_files[CONFIG_FILE])).get("tie_word_embeddings"))
+        self._changes = changes = AdapterChanges(adapter, adapter.shapes, is_tied)
+        rows = _vocabulary(adapter, table.shape[0], changes)
         # An adapter may name a tensor as it is stored, or the stack of experts that it is part of.
-        names = {tensor.name: text_only_name(tensor.name) for tensor in base.layout.tensors}
-        stacked = replace(base.layout, trained={key: place_in_stack(it)[0] for key, it in names.items()})
-        shapes = {names[tensor.name]: tensor.shape for tensor in base.layout.tensors} | stacked.shapes
-        adapter.check_adapts(shapes, "the base")
-        modules = set(adapted_modules(adapter.shapes))
-        # For each adapted tensor: its header, its adapter's module, and where it begins in that one's weight.
-        self._adapted: dict[str, tuple[TensorHeader, str, int]] = {}
-        for tensor in base.layout.tensors:
-            for name, part in (names[tensor.name], 0), place_in_stack(names[tensor.name]):
-                if (module := name.removesuffix(".weight")) in modules:
-                    self._adapted[tensor.name] = tensor, module, part * tensor.size
-            if tensor.name in self._adapted and tensor.dtype not in FLOAT_DTYPES:
-                raise UserError(
-                    f"The base stores {tensor.name} as {tensor.dtype}. Give an unquantised one as --model."
+        stacked = replace(base.layout, trained={it.name: place_in_stack(n)[0] for n, it in stored.items()})
+        shapes = {name: it.shape for name, it in stored.items()} | stacked.shapes
+        adapter.check_adapts(shapes | dict.fromkeys(ROW_FOR_EACH_TOKEN, (rows, table.shape[1])), "the base")
+
+        # For each tensor that changes: its new header, and the base's tensor that it starts from.
+        self._changed: dict[str, tuple[TensorHeader, TensorHeader]] = {}
+        for name, tensor in stored.items():
+            if changes.touches(name) or changes.touches(place_in_stack(name)[0]):
+                if tensor.dtype not in FLOAT_DTYPES:
+                    raise UserError(
+                        f"The base stores {tensor.name} as {tensor.dtype}. "
+                        "Give an unquantised one as --model."
+                    )
+                self._changed[tensor.name] = (
+                    with_rows(tensor, rows) if name in ROW_FOR_EACH_TOKEN else tensor,
+                    tensor,
                 )
-        self._matrix = lru_cache(8)(self._read_matrix)
+        settings: dict[str, object] = {"vocab_size": rows} if rows != table.shape[0] else {}
+        added = []
+        if changes.unties:
+            settings["tie_word_embeddings"] = False
+            added = [
+                with_rows(replace(table, name=it), rows) for it in ROW_FOR_EACH_TOKEN if it not in stored
+            ]
+            self._changed |= {tensor.name: (tensor, table) for tensor in added}
+        self.layout = self._layout(table, added)
+        self.side_files = describing(side_files, self.layout, settings) if settings else side_files
 
     def read(self, name: str, start: int, stop: int) -> np.ndarray:
-        ranges = []
-        for (tensor, *_), first, end, origin in self.layout.locate(name, start, stop):
-            values = self._base.read(name, origin + first, origin + end)
-            ranges.append(
-                self._merged(tensor.name, first, values) if tensor.name in self._adapted else values
-            )
-        return joined(ranges)
+        return self._base.read(name, start, stop)
 
     def read_carried(self, name: str) -> Iterator[bytes]:
-        if name not in self._adapted:
+        if name not in self._changed:
             return self._base.read_carried(name)
-        tensor, _, _ = self._adapted[name]
-
-        def ranges() -> Iterator[tuple[int, np.ndarray]]:
-            start = 0
-            for chunk in self._base.read_carried(name):
-                yield start, (values := np.frombuffer(chunk, FLOAT_DTYPES[tensor.dtype]))
-                start += values.size
+        (tensor, source), own = self._changed[name], text_only_name(name)
+        stack, number = place_in_stack(own)
 
         def merge(part: tuple[int, np.ndarray]) -> bytes:
-            return round_for_export(tensor, self._merged(name, *part)).tobytes()
+            start, values = part
+            for it, origin in dict.fromkeys([(own, 0), (stack, number * tensor.size)]):
+                if self._changes.touches(it):
+                    values = self._changes.applied(it, origin + start, values)
+            return round_for_export(tensor, values).tobytes()
 
-        return (merged for _, merged in map_ahead(merge, ranges()))
+        return (merged for _, merged in map_ahead(merge, self._ranges(source, tensor.size)))
 
-    def _merged(self, name: str, start: int, values: np.ndarray) -> np.ndarray:
-        """Adds the adapter's change to a range of the flattened stored tensor."""
-        _, module, origin = self._adapted[name]
-        a, b = (self._matrix(module + end) for end in ADAPTER_SUFFIXES)
-        rank, (height, width) = self._adapter.rank, (b.shape[0], a.shape[1])
-        experts = len(a) // rank  # or 1, for any other weight
-        first, skipped = divmod(origin + start, width)
-        end = math.ceil((origin + start + values.size) / width)
-        changes = [
-            np.ascontiguousarray(b[max(first - expert * height, 0) : end - expert * height, expert::experts])
-            @ a[expert * rank : (expert + 1) * rank]
-            for expert in range(first // height, math.ceil(end / height))
-        ]
-        change = joined(changes).ravel()[skipped : skipped + values.size]
-        scale = np.float32(self._adapter.alpha / rank)
-        merged: np.ndarray = values.astype(np.float32, copy=False) + change * scale
-        return merged
+    def _layout(self, table: TensorHeader, added: list[TensorHeader]) -> Layout:
+        layout, new = self._base.layout, {name: tensor for name, (tensor, _) in self._changed.items()}
+        files = (
+            replace(
+                file,
+                tensors=(*(new.get(it.name, it) for it in file.tensors), *added * (table in file.tensors)),
+            )
+            for file in layout.files
+        )
+        return Layout(tuple(files), {name: it for name, it in layout.trained.items() if name not in new})
 
-    def _read_matrix(self, name: str) -> np.ndarray:
-        shape = self._adapter.shapes[name]
-        return self._adapter.read(name, 0, math.prod(shape)).reshape(shape)
+    def _ranges(self, source: TensorHeader, size: int) -> Iterator[tuple[int, np.ndarray]]:
+        """The first `size` values of a base's tensor, in ranges with their starts. Zeros follow its end."""
+        base, start = self._base, 0
+        if source.name in base.layout.trained:
+            starts = range(0, source.size, SPAN_ELEMENTS)
+            chunks = (read_stored(base, source, it, min(it + SPAN_ELEMENTS, source.size)) for it in starts)
+        else:
+            chunks = (np.frombuffer(it, FLOAT_DTYPES[source.dtype]) for it in base.read_carried(source.name))
+        while start < size:
+            values = next(chunks, np.zeros(SPAN_ELEMENTS, np.float32))[: size - start]
+            yield start, values
+            start += values.size
+
+
+def _vocabulary(adapter: StoredAdapter, base_rows: int, changes: AdapterChanges) -> int:
+    """The merged model's rows. The adapter must give the embedding and the head those that they lack."""
+    rows = max([adapter.vocab_size or base_rows, *(max(ids) + 1 for ids in adapter.tokens.values())])
+    for name in ROW_FOR_EACH_TOKEN if rows != base_rows else ():
+        if not changes.defines(name, range(base_rows, rows)):
+            raise UserError(
+                f"{adapter.folder} has {rows:,} tokens, where the base has {base_rows:,}, and lacks "
+                f"their rows of {name}. Save it again with PEFT's save_embedding_layers=True."
+            )
+    return rows

@@ -12,7 +12,7 @@ from pathlib import Path
 import numpy as np
 
 from trainer_runtime.program import Model
-from trainer_runtime.weights.layout import CONFIG_FILE, INDEX_FILE, Weights
+from trainer_runtime.weights.layout import CONFIG_FILE, INDEX_FILE, Layout, Weights
 from trainer_runtime.weights.model_config import flatten_config, read_config
 from trainer_runtime.weights.shards import SPAN_ELEMENTS
 from trainer_runtime.weights.tensor_files import TensorHeader
@@ -22,11 +22,14 @@ ROW_MULTIPLE = 64  # of a vocabulary that grows, so that the rows of its logits 
 
 
 def before_growth(model: Model, side_folder: Path) -> Model:
-    """The model as its source stores it, which may lack the rows that `--add-tokens` gave the build."""
-    if not model.added_tokens:
+    """The model as its source stores it, without the rows that added tokens or an adapter gave the build."""
+    is_adapters = bool(model.lora and model.lora.resized)
+    if not (model.added_tokens or is_adapters):
         return model
     size = flatten_config(read_config(side_folder / CONFIG_FILE)).get("vocab_size")
-    if not isinstance(size, int) or not 0 < model.vocab_size - size < len(model.added_tokens) + ROW_MULTIPLE:
+    if not isinstance(size, int) or size < 1:
+        return model
+    if not (is_adapters or 0 < model.vocab_size - size < len(model.added_tokens) + ROW_MULTIPLE):
         return model
     tensors = tuple(
         replace(tensor, shape=(size, *tensor.shape[1:])) if tensor.name in ROW_FOR_EACH_TOKEN else tensor
@@ -48,13 +51,20 @@ class WithNewRows:
         self, source: Weights, source_rows: int, model: Model, pieces: Mapping[int, Sequence[int]]
     ) -> None:
         self.source, self._pieces = source, pieces
-        self._source_rows, self._rows = source_rows, model.vocab_size
+        self._source_rows, rows = source_rows, model.vocab_size
         self._widths = {it.name: it.shape[1] for it in model.tensors if it.name in ROW_FOR_EACH_TOKEN}
         self._mean_row = cache(self._compute_mean_row)
-        files = (replace(it, tensors=tuple(map(self._grown, it.tensors))) for it in source.layout.files)
+
+        def resized(tensor: TensorHeader) -> TensorHeader:
+            return (
+                with_rows(tensor, rows) if source.layout.trained.get(tensor.name) in self._widths else tensor
+            )
+
+        files = (replace(it, tensors=tuple(map(resized, it.tensors))) for it in source.layout.files)
         self.layout = replace(source.layout, files=tuple(files))
-        self.side_files = source.side_files | (self._resized_files() if self._rows > source_rows else {})
-        self.fingerprint = source.fingerprint
+        self.side_files, self.fingerprint = dict(source.side_files), source.fingerprint
+        if rows != source_rows:
+            self.side_files = describing(source.side_files, self.layout, {"vocab_size": rows})
 
     def read(self, name: str, start: int, stop: int) -> np.ndarray:
         if name not in self._widths:
@@ -85,21 +95,20 @@ class WithNewRows:
         blocks = (self._source_block(name, it, min(it + at_once, count)) for it in range(0, count, at_once))
         return np.sum([block.sum(0, dtype=np.float64) for block in blocks], 0) / count
 
-    def _grown(self, tensor: TensorHeader) -> TensorHeader:
-        if self.source.layout.trained.get(tensor.name) not in self._widths:
-            return tensor
-        nbytes = tensor.nbytes // self._source_rows * self._rows
-        return replace(tensor, shape=(self._rows, *tensor.shape[1:]), nbytes=nbytes)
 
-    def _resized_files(self) -> dict[str, bytes]:
-        files = self.source.side_files
-        config = json.loads(files[CONFIG_FILE])
-        nested = config.get("text_config")
-        for part in (config, nested if isinstance(nested, dict) else {}):
-            if "vocab_size" in part:
-                part["vocab_size"] = self._rows
-        edited = {CONFIG_FILE: config}
-        if INDEX_FILE in files:
-            edited[INDEX_FILE] = index = json.loads(files[INDEX_FILE])
-            index["metadata"] = {"total_size": sum(tensor.nbytes for tensor in self.layout.tensors)}
-        return {name: json.dumps(value, indent=2).encode() + b"\n" for name, value in edited.items()}
+def with_rows(tensor: TensorHeader, rows: int) -> TensorHeader:
+    return replace(tensor, shape=(rows, *tensor.shape[1:]), nbytes=tensor.nbytes // tensor.shape[0] * rows)
+
+
+def describing(files: dict[str, bytes], layout: Layout, settings: Mapping[str, object]) -> dict[str, bytes]:
+    """A model's side files, with these settings in its config, and with the index of a changed layout."""
+    config = json.loads(files[CONFIG_FILE])
+    nested = config.get("text_config")
+    for part in (config, nested if isinstance(nested, dict) else {}):
+        part |= {key: value for key, value in settings.items() if key in part}
+    edited = {CONFIG_FILE: config}
+    if INDEX_FILE in files:
+        edited[INDEX_FILE] = index = json.loads(files[INDEX_FILE])
+        index["metadata"] = {"total_size": sum(tensor.nbytes for tensor in layout.tensors)}
+        index["weight_map"] |= {tensor.name: file.name for file in layout.files for tensor in file.tensors}
+    return files | {name: json.dumps(value, indent=2).encode() + b"\n" for name, value in edited.items()}

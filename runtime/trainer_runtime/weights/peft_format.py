@@ -4,13 +4,29 @@ from __future__ import annotations
 
 import json
 import math
+import re
 from collections.abc import Collection, Iterable, Mapping
 from dataclasses import replace
 from pathlib import Path
-from typing import Any
+from typing import Any, NamedTuple
 
 from trainer_runtime.errors import UserError
-from trainer_runtime.program import ADAPTER_SUFFIXES, Model
+from trainer_runtime.program import Model
+from trainer_runtime.weights.adapter_names import (
+    EMBEDDING,
+    HEAD,
+    ROWS_SUFFIX,
+    VOCABULARY,
+    adapted_modules,
+    is_key,
+    is_of_text_model,
+    matching_key,
+    matrix_names,
+    module_of,
+    original_of,
+    saved_name,
+    vocabulary_module,
+)
 from trainer_runtime.weights.cut_builds import layers_of_cut_build
 from trainer_runtime.weights.experts import is_stack, names_in_stack
 from trainer_runtime.weights.layout import Layout, WeightFile
@@ -29,92 +45,168 @@ ADAPTER_SIDE_FILES = (ADAPTER_CONFIG_FILE, BASE_CONFIG_FILE, BASE_FINGERPRINT_FI
 PEFT_PREFIX = "base_model.model."
 # A multimodal checkpoint has this in the names of its text model's tensors.
 _MULTIMODAL_PART = "language_model."
-# PEFT wraps the experts' module once for each stack that it adapts, with gate_up_proj innermost. A matrix is
-# named for its wrapper, so only the outer one has the module's own name.
-_INNER_WRAPPER = ".base_layer"
+# What PEFT's wrappers call the module within them. It wraps the experts once for each stack that it adapts,
+# with gate_up_proj innermost. A matrix is named for its wrapper, so only the outer one has the module's name.
+_INNER_WRAPPER, _WITHIN_ROWS = ".base_layer", ".token_adapter.base_layer"
+# Where the vocabulary has grown, PEFT also saves each module of `modules_to_save` under these names.
+_REPEATS = (".original_module.", ".modules_to_save.")
+_PATTERNS = ("rank_pattern", "alpha_pattern")
+_NAMING_MODULES = (*_PATTERNS, "modules_to_save", "trainable_token_indices")
 _OTHER_METHODS = {
     "use_dora": "DoRA",
     "use_qalora": "QA-LoRA",
     "use_bdlora": "block-diagonal LoRA",
     "alora_invocation_tokens": "activated LoRA",
     "arrow_config": "Arrow routing",
-    "rank_pattern": "a rank of its own for some modules",
-    "alpha_pattern": "an alpha of its own for some modules",
     "lora_bias": "biases",
     "layer_replication": "repeated layers",
-    "trainable_token_indices": "trained token rows",
 }
 # Every other initialisation also changes the base's weights.
 _PLAIN_INITIALISATIONS = (True, False, "gaussian", "eva", "orthogonal")
+
+
+class Size(NamedTuple):
+    """Of one module's adapter, whose scale is alpha over rank."""
+
+    rank: int
+    alpha: float
 
 
 def text_only_name(stored: str) -> str:
     return stored.replace(f".{_MULTIMODAL_PART}", ".", 1)
 
 
-def module_of(name: str) -> str | None:
-    """The module that an A or B matrix adapts. None for a tensor that is neither."""
-    return next((name.removesuffix(end) for end in ADAPTER_SUFFIXES if name.endswith(end)), None)
-
-
 def adapter_layout(tensors: Mapping[TensorHeader, str]) -> Layout:
     """The layout of an adapter's file, given what Programs call each of its tensors."""
     file = WeightFile(ADAPTER_FILE, {"format": "pt"}, tuple(tensors))
-    return Layout((file,), {tensor.name: name for tensor, name in tensors.items()})
+    trained = {
+        it.name: name for it, name in tensors.items() if is_of_text_model(name) and not _is_the_bases(name)
+    }
+    return Layout((file,), trained)
 
 
-def program_name(stored: str, config: Mapping[str, Any]) -> str:
-    """What Programs call a tensor of an adapter's file, in whichever naming that was written."""
-    module = module_of(stored) or ""
+def _is_the_bases(name: str) -> bool:
+    return not (module_of(name) or original_of(name) or name.endswith(ROWS_SUFFIX))
+
+
+def program_name(stored: str, config: Mapping[str, Any]) -> str | None:
+    """What Programs call a tensor of an adapter's file, in either naming. None if it only repeats another."""
+    path, module = stored.removeprefix(PEFT_PREFIX), module_of(stored) or ""
     experts = module.removesuffix(_INNER_WRAPPER)
     if experts.endswith(".experts"):
         targets = tuple(f".{target}" for target in config.get("target_parameters") or ())
         is_down = module == experts and f"{experts}.down_proj".endswith(targets)
         stored = f"{experts}.{'down' if is_down else 'gate_up'}_proj{stored.removeprefix(module)}"
-    return text_only_name(stored).removeprefix(PEFT_PREFIX)
+    name = text_only_name(stored).removeprefix(PEFT_PREFIX)
+    if any(part in name for part in _REPEATS) or (
+        name == HEAD + ROWS_SUFFIX and HEAD not in token_indices(config)
+    ):
+        return None
+    if not _is_the_bases(name):
+        return name
+    saved = list(config.get("modules_to_save") or ())
+    if config.get("ensure_weight_tying") and any(it.endswith("embed_tokens") for it in saved):
+        saved.append(HEAD)
+    if any(path.rsplit(".", up)[0].endswith(tuple(saved)) for up in range(1, path.count(".") + 1)):
+        return saved_name(name)
+    return name.replace(_WITHIN_ROWS, "").replace(_INNER_WRAPPER, "")
 
 
-def stored_name(name: str, weight: str, adapted: Collection[str]) -> str:
-    """What PEFT calls a Program's A or B matrix. `weight` is the base's name for what it adapts."""
-    module, path = module_of(name) or "", weight.removesuffix(".weight")
-    if is_stack(module):
-        outer = f"{module.rpartition('.')[0]}.down_proj"
-        path = path.rpartition(".")[0] + _INNER_WRAPPER * (module != outer and outer in adapted)
-    return PEFT_PREFIX + path + name.removeprefix(module)
+def stored_names(names: Collection[str], model: Model, base: Layout) -> dict[str, str]:
+    """What PEFT calls each of an adapter's tensors, in the naming of the `base`."""
+    adapted, is_multimodal = adapted_modules(names), any(_MULTIMODAL_PART in it for it in base.trained)
+    wrappers = dict.fromkeys(adapted, _INNER_WRAPPER)
+    wrappers |= dict.fromkeys(model.lora.tokens if model.lora else (), _WITHIN_ROWS)
+
+    def stored(name: str) -> str:
+        path, module = original_of(name) or name, module_of(name) or ""
+        if is_stack(module):
+            outer = f"{(experts := module.rpartition('.')[0])}.down_proj"
+            path = (
+                experts + _INNER_WRAPPER * (module != outer and outer in adapted) + name.removeprefix(module)
+            )
+        elif _is_the_bases(name):
+            module, _, leaf = name.rpartition(".")
+            path = f"{module}{wrappers.get(module, '')}.{leaf}"
+        if is_multimodal and is_of_text_model(name):
+            path = re.sub(r"^model\.", f"model.{_MULTIMODAL_PART}", path)
+        return PEFT_PREFIX + path
+
+    return {name: stored(name) for name in names}
 
 
-def adapted_modules(names: Iterable[str]) -> list[str]:
-    """The modules that these A and B matrices adapt."""
-    return list(dict.fromkeys(filter(None, map(module_of, names))))
+def built_sizes(model: Model, alpha: float) -> dict[str, Size]:
+    """The size of each of a build's adapters, in a run with this alpha."""
+    rows = {tensor.name: tensor.shape[0] for tensor in model.adapters}
+    alphas, experts = model.lora.alphas if model.lora else {}, model.config.get("num_experts", 1)
+    return {
+        it: Size(rows[matrix_names(it)[0]] // (experts if is_stack(it) else 1), alphas.get(it, alpha))
+        for it in adapted_modules(rows)
+    }
 
 
-def target_modules(model: Model, adapters: Iterable[str]) -> list[str]:
-    """The shortest `target_modules` that give exactly these adapters, in either naming."""
-    adapted = dict.fromkeys(adapted_modules(adapters))
-    modules = [tensor.name.removesuffix(".weight") for tensor in model.tensors]
-    leaves = dict.fromkeys(module.rpartition(".")[2] for module in adapted)
-    others = [name for it in modules if it not in adapted for name in (it, *names_in_stack(it))]
+def target_modules(model: Model, modules: Iterable[str]) -> list[str]:
+    """The shortest `target_modules` that give exactly these modules, in either naming."""
+    adapted = dict.fromkeys(modules)
+    every = [tensor.name.removesuffix(".weight") for tensor in model.tensors]
+    others = [name for it in every if it not in adapted for name in (it, *names_in_stack(it))]
+    # Only a whole path is exempt from `layers_to_transform`.
+    return [EMBEDDING if EMBEDDING.endswith(it) else it for it in _shortest_names(adapted, others)]
+
+
+def _shortest_names(modules: Collection[str], others: Iterable[str]) -> list[str]:
+    """Ends of names that match all of these modules and none of the others."""
+    leaves = dict.fromkeys(module.rpartition(".")[2] for module in modules)
     partly = leaves.keys() & {name.rpartition(".")[2] for name in others}
-    singly = [module.removeprefix("model.") for module in adapted if module.rpartition(".")[2] in partly]
+    singly = [module.removeprefix("model.") for module in modules if module.rpartition(".")[2] in partly]
     return [*(leaf for leaf in leaves if leaf not in partly), *singly]
 
 
-def new_config(model: Model, alpha: float, base: str, revision: str | None) -> dict[str, Any]:
-    """An adapter_config.json, with only keys that every release of PEFT knows."""
-    layers = layers_of_cut_build(model)
-    return {
+def module_settings(usual: Size, sizes: Mapping[str, Size], names: Iterable[str]) -> dict[str, Any]:
+    """The `rank_pattern`, `alpha_pattern` and `modules_to_save` of an adapter with these tensors."""
+    settings: dict[str, Any] = {key: {} for key in _PATTERNS}
+    for index, key in enumerate(_PATTERNS):
+        for value in sorted({size[index] for size in sizes.values()} - {usual[index]}):
+            alike = dict.fromkeys(module for module, size in sizes.items() if size[index] == value)
+            settings[key] |= dict.fromkeys(_shortest_names(alike, sizes.keys() - alike), _plain(value))
+    saved = dict.fromkeys(it.rpartition(".")[0] for it in map(original_of, names) if it)
+    outermost = [it for it in saved if not it.startswith(tuple(f"{other}." for other in saved))]
+    # Any module whose name ends with one of these is saved, so the last norm needs its whole path.
+    settings["modules_to_save"] = [
+        it if it == "model.norm" else it.removeprefix("model.") for it in outermost
+    ]
+    return {key: value for key, value in settings.items() if value}
+
+
+def new_config(model: Model, alpha: float, sizes: Mapping[str, Size], names: Iterable[str]) -> dict[str, Any]:
+    """An adapter_config.json. For plain LoRA it has only keys that every release of PEFT knows."""
+    layers, lora = layers_of_cut_build(model), model.lora
+    assert lora
+    config = {
         "peft_type": "LORA",
         "task_type": "CAUSAL_LM",
-        "base_model_name_or_path": base,
-        "revision": revision,
-        "r": model.lora_r,
-        "lora_alpha": int(alpha) if alpha == int(alpha) else alpha,
-        "lora_dropout": 0.0,
+        "base_model_name_or_path": None,
+        "revision": None,
+        "r": lora.rank,
+        "lora_alpha": _plain(alpha),
+        "lora_dropout": lora.dropout,
         "bias": "none",
-        "target_modules": target_modules(model, (tensor.name for tensor in model.adapters)),
+        "target_modules": target_modules(model, sizes),
         "layers_to_transform": list(range(layers)) if layers else None,
         "inference_mode": True,
+        **module_settings(Size(lora.rank, alpha), sizes, names),
     }
+    if model.ties and lora.tokens and lora.tokens.get(EMBEDDING) == lora.tokens.get(HEAD):
+        config["trainable_token_indices"] = lora.tokens[EMBEDDING]
+    elif lora.tokens:
+        config["trainable_token_indices"] = {
+            it.removeprefix("model."): ids for it, ids in lora.tokens.items()
+        }
+    return config
+
+
+def _plain(number: float) -> float:
+    return int(number) if number == int(number) else number
 
 
 def named_for_one_class(
@@ -130,10 +222,16 @@ def named_for_one_class(
     is_multimodal = "text_config" in base_config
     has_two_classes = is_multimodal or any(_MULTIMODAL_PART in name for name in layout.trained)
     if text_only or (base_config and not is_multimodal):
+        names = {
+            it: layout.trained.get(it.name) or program_name(it.name, config) or "" for it in layout.tensors
+        }
         layout = adapter_layout(
-            {replace(it, name=text_only_name(it.name)): layout.trained[it.name] for it in layout.tensors}
+            {replace(it, name=text_only_name(it.name)): n for it, n in names.items() if is_of_text_model(n)}
         )
-    paths = _whole_paths(layout)
+        config = config | {
+            key: _in_text_only_names(config[key]) for key in _NAMING_MODULES if config.get(key)
+        }
+    paths = list(whole_paths(layout, config).values())
     if has_two_classes or "num_experts" in flatten_config(dict(base_config)):
         modules = [path for path in paths if not is_stack(path)]
         config = config | {"target_modules": modules, "layers_to_transform": None, "layers_pattern": None}
@@ -141,25 +239,50 @@ def named_for_one_class(
             config["target_parameters"] = stacks
     if has_two_classes:
         config |= {"task_type": "CAUSAL_LM", "auto_mapping": None}
-        if _MULTIMODAL_PART in paths[0] and (classes := base_config.get("architectures")):
+        if any(_MULTIMODAL_PART in it for it in layout.trained) and (
+            classes := base_config.get("architectures")
+        ):
             # Without a task, even AutoPeftModelForCausalLM loads the class that is named here.
             base_class = {"base_model_class": classes[0], "parent_library": "transformers"}
             config |= {"task_type": None, "auto_mapping": base_class}
     return layout, json.dumps(config, indent=2).encode() + b"\n"
 
 
-def _whole_paths(layout: Layout) -> list[str]:
-    """The adapted modules and stacks of experts, as the base's class names them."""
-    paths = []
-    for stored, name in layout.trained.items():
-        if (module := module_of(name)) and (path := module_of(stored.removeprefix(PEFT_PREFIX))):
+def _in_text_only_names(setting: Any) -> Any:
+    return json.loads(re.sub(r"language_model\\*\.", "", json.dumps(setting)))
+
+
+def whole_paths(layout: Layout, config: Mapping[str, Any]) -> dict[str, str]:
+    """For each adapted module or stack of experts, what the base's class calls it."""
+    paths = {}
+    for stored in (tensor.name for tensor in layout.tensors):
+        if path := module_of(stored.removeprefix(PEFT_PREFIX)):
+            module = module_of(layout.trained.get(stored) or program_name(stored, config) or "") or ""
             leaf = module.rpartition(".")[2]
-            paths.append(f"{path.removesuffix(_INNER_WRAPPER)}.{leaf}" if is_stack(module) else path)
-    return list(dict.fromkeys(paths))
+            paths[module] = f"{path.removesuffix(_INNER_WRAPPER)}.{leaf}" if is_stack(module) else path
+    return paths
 
 
-def rank_and_alpha(config: Mapping[str, Any], folder: Path) -> tuple[int, float]:
-    """An adapter's rank, and the alpha that over it gives its scale. Refuses all but plain LoRA."""
+def size_in(config: Mapping[str, Any], path: str | None = None) -> Size:
+    """The size of the adapter at a module's path, or else the usual one. rsLoRA's scale goes into alpha."""
+    rank, alpha = (
+        pattern[key] if (key := matching_key(pattern, [path] if path else [])) is not None else usual
+        for pattern, usual in zip(
+            (config.get(it) or {} for it in _PATTERNS), (config["r"], config["lora_alpha"]), strict=True
+        )
+    )
+    return Size(rank, alpha * math.sqrt(rank) if config.get("use_rslora") else alpha)
+
+
+def token_indices(config: Mapping[str, Any]) -> dict[str, list[int]]:
+    """The tokens whose rows are trained, by module. A tied head that has none takes the embedding's."""
+    given = config.get("trainable_token_indices") or {}
+    by_name = given if isinstance(given, dict) else {EMBEDDING: given}
+    return {vocabulary_module(name) or name: ids for name, ids in by_name.items()}
+
+
+def check_config(config: Mapping[str, Any], folder: Path) -> None:
+    """Refuses an adapter_config.json that is malformed, or that asks for more than this trainer has."""
     remedy = "Merge it into its base with PEFT, and give the result as --model."
     if config.get("peft_type") != "LORA":
         raise UserError(f"{folder} is a {config.get('peft_type')!r} adapter, and not LoRA. {remedy}")
@@ -170,9 +293,32 @@ def rank_and_alpha(config: Mapping[str, Any], folder: Path) -> tuple[int, float]
         raise UserError(f"{folder} has target_parameters other than the experts', such as a router. {remedy}")
     if (start := config.get("init_lora_weights", True)) not in _PLAIN_INITIALISATIONS:
         raise UserError(f"{folder} belongs to a base that init_lora_weights={start!r} has changed. {remedy}")
-    rank, alpha = config.get("r"), config.get("lora_alpha")
-    if type(rank) is not int or rank < 1 or not isinstance(alpha, int | float) or not 0 < alpha < 1e30:
-        raise UserError(
-            f"{folder / ADAPTER_CONFIG_FILE} must give a whole r and a lora_alpha, both above 0. Correct it."
-        )
-    return rank, alpha * math.sqrt(rank) if config.get("use_rslora") else alpha
+    if wanted := _lacking(config):
+        raise UserError(f"{folder / ADAPTER_CONFIG_FILE} must give {wanted}. Correct it.")
+
+
+def _lacking(config: Mapping[str, Any]) -> str | None:
+    """What the first malformed setting should be."""
+    ranks, alphas = (config.get(key) or {} for key in _PATTERNS)
+    if not (isinstance(ranks, dict) and isinstance(alphas, dict) and all(map(is_key, [*ranks, *alphas]))):
+        return "rank_pattern and alpha_pattern as objects whose keys are regular expressions"
+    if not all(type(it) is int and it > 0 for it in (config.get("r"), *ranks.values())):
+        return "r, and any rank in rank_pattern, as a whole number above 0"
+    if not all(
+        type(it) in (int, float) and 0 < it < 1e30 for it in (config.get("lora_alpha", ""), *alphas.values())
+    ):
+        return "lora_alpha, and any alpha in alpha_pattern, as a number above 0"
+    if type(dropout := config.get("lora_dropout") or 0) not in (int, float) or not 0 <= dropout < 1:
+        return "lora_dropout as a number from 0 to 1"
+    if not _is_list_of(str, config.get("modules_to_save") or []):
+        return "modules_to_save as a list of names"
+    tokens = token_indices(config).items()
+    if not all(
+        it in VOCABULARY and _is_list_of(int, ids) and min(ids, default=-1) >= 0 for it, ids in tokens
+    ):
+        return "trainable_token_indices as token ids, of embed_tokens or lm_head"
+    return None
+
+
+def _is_list_of(kind: type, value: object) -> bool:
+    return isinstance(value, list) and all(type(item) is kind for item in value)

@@ -21,6 +21,7 @@ from tests.support.updates import random_row, run_updates
 from trainer_runtime.checkpoints.adapter_sources import open_adapter
 from trainer_runtime.checkpoints.weight_sources import open_weights
 from trainer_runtime.data import pack_rows
+from trainer_runtime.weights.adapter_fit import check_trains
 from trainer_runtime.weights.adapters import AdaptedWeights, AdapterChoices
 
 SEQ_LEN, TOLERANCE, RATE, COEFFICIENT = 48, 1e-4, 1e-3, 0.3
@@ -51,7 +52,7 @@ def check_three_updates(folder, model, gpus, rows_per_update, adapt=None, **flag
     if adapt:
         model = adapt(model, RANK, ALPHA)
         model.save_pretrained(folder / "adapter")
-        (adapter := open_adapter(folder / "adapter")).check_fits(program.model)
+        check_trains(adapter := open_adapter(folder / "adapter"), program.model)
         start = AdaptedWeights(start, program.model, AdapterChoices(ALPHA), adapter)
     ours = run_updates(program, start, updates, learning_rate=RATE, router_aux_loss_coef=COEFFICIENT)
     trained = trained_parameters(model)

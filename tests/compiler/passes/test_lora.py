@@ -19,6 +19,7 @@ from trainer_runtime.checkpoints.weight_sources import open_weights
 from trainer_runtime.errors import UserError
 from trainer_runtime.package import program_file
 from trainer_runtime.program import Collective, Compute
+from trainer_runtime.weights.adapter_fit import check_trains
 from trainer_runtime.weights.adapters import AdaptedWeights, AdapterChoices
 
 SEQ_LEN = 72
@@ -60,7 +61,7 @@ def check_against_peft(folder, model, gpus, targets=None, **flags):
         folder / "base", gpus, seq_len=SEQ_LEN, lora_r=3, lora_target_modules=names, **flags
     )
     base, adapter = open_weights(folder / "base", program.model), open_adapter(folder / "adapter")
-    adapter.check_fits(program.model)
+    check_trains(adapter, program.model)
     check_three_updates(program, AdaptedWeights(base, program.model, AdapterChoices(5), adapter), model)
     return program
 
@@ -133,8 +134,7 @@ def test_no_kernel_sums_the_gradient_of_a_frozen_weight(flags):
     ("targets", "words"),
     [
         ("q_proj,up_prj", "Did you mean 'up_proj'"),
-        ("lm_head", "only on the layers' projections"),
-        (".*(q_proj|embed_tokens)", "takes in model.embed_tokens"),
+        ("input_layernorm", "no projection"),
         ("(q|v)_proj", "no projection"),  # as in PEFT, a pattern must match the whole name
     ],
 )

@@ -112,7 +112,7 @@ def test_which_targets_reach_the_experts():
     assert adapted_in_last_mlp(HYBRID_MIXTURE, "gate_proj,up_proj,down_proj") == usual
     assert adapted_in_last_mlp(HYBRID_MIXTURE, "all-linear") == usual | {"shared_expert_gate"}
     assert adapted_in_last_mlp(HYBRID_MIXTURE, r".*\.shared_expert\..*") == shared
-    with pytest.raises(UserError, match="router, which LoRA leaves frozen"):
+    with pytest.raises(UserError, match="router, which takes no adapter"):
         adapted_in_last_mlp(HYBRID_MIXTURE, "q_proj,gate")
     with pytest.raises(UserError, match="only half of the experts' gate_up_proj"):
         adapted_in_last_mlp(HYBRID_MIXTURE, "up_proj")

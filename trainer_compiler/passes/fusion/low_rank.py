@@ -6,6 +6,7 @@ from collections.abc import Iterator
 from dataclasses import replace
 
 from trainer_compiler.ir import Graph, Node
+from trainer_compiler.ops.dropout import DroppedLinear
 from trainer_compiler.ops.matmul.low_rank import LowRank
 from trainer_compiler.ops.matmul.operator import Matmul
 from trainer_compiler.ops.pointwise import Pointwise
@@ -39,6 +40,8 @@ def low_rank_term_into_matmul(graph: Graph) -> Iterator[Rewrite]:
 def _is_low_rank_term(graph: Graph, thin: Node, large: Node) -> bool:
     """Whether `thin` is the second of two matmuls in a row that start from the same matrix as `large`."""
     inner = graph.producers.get(thin.inputs[0])
-    if inner is None or not inner.operator == thin.operator == large.operator:
+    if inner is None or thin.operator != large.operator:
+        return False
+    if inner.operator != thin.operator and not isinstance(inner.operator, DroppedLinear):
         return False
     return inner.inputs[0] is large.inputs[0] and large.lacks("addend")
