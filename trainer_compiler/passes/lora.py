@@ -23,7 +23,7 @@ from trainer_compiler.ops.launch.column_groups import VECTOR_SIZE
 from trainer_compiler.ops.matmul.operator import Matmul
 from trainer_compiler.ops.movement.views import Concat
 from trainer_compiler.ops.pointwise import Pointwise
-from trainer_compiler.ops.token_rows import OneHot, WithTrainedRows, RowChanges
+from trainer_compiler.ops.token_rows import OneHot, RowChanges, WithTrainedRows
 from trainer_compiler.passes.lora_modules import Size, choose_modules, module_name, saved_tensors, size_of
 from trainer_compiler.passes.saved_modules import freeze_all_but, vocabulary_readers
 from trainer_compiler.spec import JobSpec

@@ -10,12 +10,16 @@ from trainer_compiler.objectives import objective_of
 from trainer_compiler.passes.fp8 import choose_fp8_weights
 from trainer_compiler.passes.fp8_checkpoint import cut_apart, find_quantised, keep_in_fp8
 from trainer_compiler.passes.freeze import freeze
+from trainer_compiler.passes.frozen_tower import refuse_training
 from trainer_compiler.passes.lora import add_adapters
 from trainer_compiler.spec import JobSpec
 
 
 def define_trainable(job: JobSpec) -> Definition:
     """Defines the job's model. Frozen weights are whole, as kernels read them; the planner may shard them."""
+    if job.tower:
+        targets = {"--lora-target-modules": job.lora.target_modules, "--train-only": job.train_only}
+        refuse_training(job.tower, targets | {"--lora-modules-to-save": job.lora.modules_to_save})
     model = define(job.model, job.rank_len, job.dtype, objective_of(job), job.tower)
     model = choose_fp8_weights(model, job) if job.uses_fp8 else model
 

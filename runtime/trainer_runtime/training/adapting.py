@@ -18,7 +18,7 @@ from trainer_runtime.program import DROPOUT_KEYS, Program
 from trainer_runtime.training.batches import Batch
 from trainer_runtime.training.options import TrainingOptions
 from trainer_runtime.training.output_folder import OutputFolder
-from trainer_runtime.weights.adapter_fit import check_evaluates, check_trains
+from trainer_runtime.weights.adapter_fit import check_evaluates, check_fits_tower, check_trains
 from trainer_runtime.weights.adapters import DEFAULT_ALPHA, AdaptedWeights, AdapterChoices
 from trainer_runtime.weights.layout import Weights
 from trainer_runtime.weights.stored_adapter import StoredAdapter
@@ -30,6 +30,7 @@ def fitting_adapter(program: Program, folder: str | None) -> StoredAdapter | Non
         return None
     adapter = open_adapter(Path(folder).expanduser().absolute())
     check_trains(adapter, program.model)
+    check_fits_tower(adapter, program)
     return adapter
 
 
@@ -39,6 +40,7 @@ def with_evaluated_adapter(base: Weights, program: Program, folder: str | None) 
         return base
     adapter = open_adapter(Path(folder).expanduser().absolute())
     check_evaluates(adapter, program.model)
+    check_fits_tower(adapter, program)
     return AdaptedWeights(base, program.model, AdapterChoices(adapter.alpha), adapter)
 
 

@@ -7,7 +7,7 @@ import shlex
 import zlib
 
 from trainer_runtime.errors import UserError
-from trainer_runtime.program import Model
+from trainer_runtime.program import Model, Program
 from trainer_runtime.weights import peft_format
 from trainer_runtime.weights.adapter_changes import AdapterChanges
 from trainer_runtime.weights.adapter_names import (
@@ -60,12 +60,23 @@ def check_evaluates(adapter: StoredAdapter, model: Model) -> bool:
 
 
 def _check_base(adapter: StoredAdapter, model: Model) -> None:
-    shapes = {tensor.name: tensor.shape for tensor in model.tensors}
-    shapes |= {name: shapes[repeated] for name, repeated in model.ties.items()}
     highest = max((max(ids) for ids in adapter.tokens.values()), default=0)
     if adapter.vocab_size not in (None, model.vocab_size) or highest >= model.vocab_size:
         raise _other_build(adapter, model)
-    adapter.check_adapts(shapes, model.name, text_only=True)
+    adapter.check_adapts(_shapes(model), model.name, whole=False)
+
+
+def check_fits_tower(adapter: StoredAdapter, program: Program) -> None:
+    """Checks the tensors that the adapter has for the vision tower, if the build runs that."""
+    if program.tower:
+        adapter.check_adapts(
+            _shapes(program.model) | {it.name: it.shape for it in program.tower.tensors}, program.model.name
+        )
+
+
+def _shapes(model: Model) -> dict[str, tuple[int, ...]]:
+    shapes = {tensor.name: tensor.shape for tensor in model.tensors}
+    return shapes | {name: shapes[repeated] for name, repeated in model.ties.items()}
 
 
 def _other_build(adapter: StoredAdapter, model: Model) -> UserError:

@@ -106,6 +106,10 @@ class AdaptedWeights:
             return self._read_rows(name.removesuffix(ROWS_SUFFIX))[start:stop]
         return (self.start if self.start and name in self._held else self._new).read(name, start, stop)
 
+    def changed(self, name: str, values: np.ndarray) -> np.ndarray:
+        """A whole flattened tensor of a vision tower, as the adapter leaves it."""
+        return self._of_frozen.applied(name, 0, values) if self._of_frozen else values
+
     def holder_of(self, name: str) -> Weights:
         """The base, if it holds the tensor as it is to be loaded."""
         return (

@@ -147,16 +147,14 @@ class StoredAdapter:
         files = self.side_files | {ADAPTER_CONFIG_FILE: config}
         return replace(self, config=json.loads(config), layout=layout, side_files=files)
 
-    def check_adapts(
-        self, base: Mapping[str, Sequence[int]], base_name: str, text_only: bool = False
-    ) -> None:
-        """Checks that every tensor fits the `base`'s shapes. With `text_only`, those have no vision tower."""
+    def check_adapts(self, base: Mapping[str, Sequence[int]], base_name: str, whole: bool = True) -> None:
+        """Checks that the tensors fit the `base`'s shapes. Unless `whole`, those may lack a tower."""
         expected = {
             module + ROWS_SUFFIX: (len(ids), *base[f"{module}.weight"][1:])
             for module, ids in self.tokens.items()
         }
         for name in self.shapes:
-            if name not in expected and (is_of_text_model(name) or not text_only):
+            if name not in expected and (is_of_text_model(name) or whole):
                 expected |= self._shapes_beside(name, base, base_name)
         if not self.sizes:
             raise UserError(f"{self.folder / ADAPTER_FILE} holds no LoRA matrix. Save the adapter again.")

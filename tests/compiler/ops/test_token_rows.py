@@ -3,7 +3,7 @@
 import numpy as np
 
 from tests.support.operators import check_gradient, check_operator, normal, on_both_backends
-from trainer_compiler.ops.token_rows import OneHot, WithTrainedRows, RowChanges
+from trainer_compiler.ops.token_rows import OneHot, RowChanges, WithTrainedRows
 
 
 @on_both_backends

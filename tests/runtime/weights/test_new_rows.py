@@ -101,6 +101,7 @@ def test_tokens_that_the_model_has_change_nothing(tmp_path):
 
 @pytest.mark.parametrize(
     ("flags", "words"),
+    [(["a,,b"], "blank"), (["<a>", "--freeze", "embed"], "--freeze")],
 )
 def test_what_cannot_work_is_refused(capsys, flags, words):
     Result(*run_compiler(capsys, "build", "tiny-hybrid", "--gpus", "cpu", "--add-tokens", *flags)).refused(
