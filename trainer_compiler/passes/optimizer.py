@@ -8,7 +8,7 @@ from trainer_compiler.ir import Builder, Graph, Scope, Type, Value
 from trainer_compiler.models.policy import TRAINED
 from trainer_compiler.objectives import Loss
 from trainer_compiler.objectives.targets import TOKEN_LOSSES
-from trainer_compiler.ops.movement.transfers import AllReduce, Duplicate, Fetch, WriteBack, Zeros
+from trainer_compiler.ops.movement.transfers import AllReduce, Duplicate, Zeros
 from trainer_compiler.ops.movement.views import Concat
 from trainer_compiler.ops.optimizer import SETTINGS_TYPE, AdamW, Clear, Commit, CommitApart, Sum
 from trainer_compiler.ops.pointwise import Accumulate
@@ -102,20 +102,11 @@ def _weighted_loss(builder: Builder, graph: Graph) -> Value:
 
 
 def _step(builder: Builder, group: Group, gradient: Value, coefficients: Value) -> dict[str, Value]:
-    """Steps one group. State that lies in host memory passes through the GPU, and so gets the same bits."""
-    homes = {}
-    for state in group.policy.state:
-        name = f"{state}/{group.name}"
-        homes[state] = builder.inputs.get(name) or builder.input(
-            name, gradient.type, "state", group.policy.arena(state)
-        )
-    away = group.policy.in_host
-    before = [builder(Fetch(), home, name=state) if state in away else home for state, home in homes.items()]
+    """Steps one group, and gives its new state by name."""
+    names = [f"{state}/{group.name}" for state in group.policy.state]
+    before = [builder.inputs.get(name) or builder.input(name, gradient.type, "state") for name in names]
     after = builder.apply(AdamW(group.decayed), *before, gradient, coefficients, builder.inputs["rank"])
-    return {
-        home.name: builder(WriteBack(), new, home, name=f"write_{state}") if state in away else new
-        for (state, home), new in zip(homes.items(), after, strict=True)
-    }
+    return dict(zip(names, after, strict=True))
 
 
 def _totals(
