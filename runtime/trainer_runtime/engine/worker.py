@@ -83,12 +83,13 @@ class Worker:
         return self._run(rows, loss, backward=True)
 
     def optim_step(self, options: OptimizerOptions) -> bytes:
-        grad_norm, applied = 0.0, False
+        grad_norm, applied, head = 0.0, False, None
         if self._has_gradient:
             self._engine.optim_step(options, num_targets=1)  # which only divides a loss that is not used
-            _, grad_norm, applied, *_ = self._engine.outcome()
+            _, grad_norm, applied, _, head = self._engine.outcome()
             self._has_gradient = False
-        return json.dumps([grad_norm, not applied, self._engine.applied]).encode()
+        mtp_loss = head.loss if head and head.applied else None
+        return json.dumps([grad_norm, not applied, self._engine.applied, mtp_loss]).encode()
 
     def save_weights(self, folder: Path, end_tokens: Sequence[EndToken]) -> bytes:
         rank, staging = self._rank, durable_files.unfinished(folder)

@@ -1,6 +1,6 @@
 """Drawn combinations of shared prefixes, fp8, LoRA, context parallelism, accumulation and host memory.
 
-The models are dense ones and mixtures of experts.
+The models are dense ones and mixtures of experts. Those that have a multi-token prediction head may train it.
 """
 
 import random
@@ -11,6 +11,7 @@ import pytest
 from harness.compare import relative_error
 from tests.support.adapters import adapted, with_adapted_experts
 from tests.support.models import MIXTURES, compile_program, random_model
+from tests.support.mtp import MtpHead, add_head
 from tests.support.prefix_trees import corpus_of, draw_documents, rows_of
 from tests.support.updates import run_updates
 from trainer_compiler.spec import load_model
@@ -64,6 +65,9 @@ def test_a_combination_is_as_near_to_plain_fp32_as_its_precision_alone(tmp_path,
     # At the usual eps, the norm of a document's first output would magnify rounding a thousandfold.
     model = random_model(family, seed, tie_word_embeddings=draw.random() < 0.5, rms_norm_eps=1e-2)
     model.save_pretrained(tmp_path / "base")
+    if family.startswith("qwen3_5") and not lora_r:
+        add_head(tmp_path / "base", MtpHead(model.model))
+        plain["train_mtp"] = True
     degree = combination["context_parallel"] = draw.choice(
         context_degrees(load_model(str(tmp_path / "base")), ranks)
     )
