@@ -24,7 +24,7 @@ _RANK_OVERHEAD = 4 * _GB  # Python, the driver, NCCL and the buffers of loading
 _SIGNIFICANT_BITS = 3
 
 
-def spare_host_memory(ranks: int, root: Path = Path("/")) -> int:
+def spare_host_memory(ranks: int, root: Path = Path("/"), pinned_share: float = _PINNED_SHARE) -> int:
     """The bytes that each of this machine's `ranks` may pin, which is `--host-memory auto`.
 
     GPUs that the job leaves alone keep their share of the machine's memory, for the jobs that get them.
@@ -33,7 +33,7 @@ def spare_host_memory(ranks: int, root: Path = Path("/")) -> int:
     gpus = len(list(root.glob("proc/driver/nvidia/gpus/*")))
     shares = [room / ranks for room in control_group_room(root)]
     shares.append((free_machine_bytes(root) or 0) / max(ranks, gpus))
-    gigabytes = max(0, int((_PINNED_SHARE * min(shares) - _RANK_OVERHEAD) / _GB))
+    gigabytes = max(0, int((pinned_share * min(shares) - _RANK_OVERHEAD) / _GB))
     dropped_bits = max(0, gigabytes.bit_length() - _SIGNIFICANT_BITS)
     return (gigabytes >> dropped_bits << dropped_bits) * _GB
 
