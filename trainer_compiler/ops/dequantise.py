@@ -13,6 +13,7 @@ from trainer_compiler.ops.launch.implementation import (
     Call,
     Implementation,
     Kernel,
+    KernelCall,
     Tensors,
     ceil_div,
     implements,
@@ -21,6 +22,7 @@ from trainer_runtime.tensor import DType, Tensor
 from trainer_runtime.weights.fp8_checkpoints import BLOCK
 
 _TRIAL_SCALE_ROWS = 4
+_THREADS, _VECTORS = 256, 4  # of a block, and of a thread
 
 
 @dataclass(frozen=True)
@@ -55,20 +57,27 @@ class Dequantise(Operator, name="dequantise"):
 @implements(Dequantise)
 class PortableDequantise(Implementation[Dequantise]):
     tier = "portable"
-    threads, vectors = 256, 4  # of each thread
 
     def obstacle(self) -> str | None:
         (result,) = self.operator.infer(self.inputs)
         return vector_obstacle(result, result.shape[1])
 
     def calls(self, inputs: Tensors, outputs: Tensors, workspace: Tensors) -> Sequence[Call]:
-        values, scales = inputs
-        config = {
-            "vectors": self.vectors,
-            "width": values.shape[1],
-            "block_width": BLOCK,
-            "block_height": values.row_count // scales.row_count,
-        }
-        kernel = Kernel("portable/dequantise.cuh", "dequantise", config, self.threads)
-        blocks = ceil_div(values.size, self.threads * self.vectors * VECTOR_SIZE)
-        return [kernel.launch(blocks, values=values, scales=scales, out=outputs[0], rows=values.row_count)]
+        return [
+            launch_widening("portable/dequantise.cuh", "dequantise", inputs[0], inputs[1], out=outputs[0])
+        ]
+
+
+def launch_widening(
+    header: str, function: str, values: Tensor, scales: Tensor, **others: Tensor | int
+) -> KernelCall:
+    """Launches a kernel that reads a matrix through `for_each_widened`."""
+    config = {
+        "vectors": _VECTORS,
+        "width": values.shape[1],
+        "block_width": BLOCK,
+        "block_height": values.row_count // scales.row_count,
+    }
+    blocks = ceil_div(values.size, _THREADS * _VECTORS * VECTOR_SIZE)
+    kernel = Kernel(header, function, config, _THREADS)
+    return kernel.launch(blocks, values=values, scales=scales, **others, rows=values.row_count)

@@ -58,7 +58,7 @@ def describe_widening(program: Program, weights: Weights) -> str | None:
         return None
     said = "The model is an FP8 checkpoint, and this build widens its weights as it loads them."
     if program.model.adapters:
-        return f"{said} A build from that checkpoint with --precision bf16 keeps them exactly, in fp8."
+        return f"{said} A build from that checkpoint keeps them in fp8, in half the memory."
     return f"{said} A model that is trained from it is saved in bf16."
 
 

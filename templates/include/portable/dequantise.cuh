@@ -11,9 +11,10 @@ TC_DEVICE float e4m3_value(uint32_t word) {
   return __uint_as_float(static_cast<int32_t>(word) >> 4 & 0x87f00000) * 0x1p120f;
 }
 
-// A thread takes a few vectors, and loads them all before it stores any.
-template <class Config>
-TC_DEVICE void dequantise(Matrix<e4m3> values, Matrix<float> scales, Matrix<bf16> out, int64_t rows) {
+// Calls `use(row, column, vector)` with the widened values of each of this thread's few vectors.
+// It loads them all before any is used.
+template <class Config, class Use>
+TC_DEVICE void for_each_widened(Matrix<e4m3> values, Matrix<float> scales, int64_t rows, Use use) {
   constexpr uint32_t per_row = Config::width / kVectorSize;
   const uint32_t first = blockIdx.x * Config::threads * Config::vectors + threadIdx.x;
   Words<kVectorSize / 4> bytes[Config::vectors];
@@ -36,8 +37,15 @@ TC_DEVICE void dequantise(Matrix<e4m3> values, Matrix<float> scales, Matrix<bf16
     for (int j = 0; j < kVectorSize; ++j) {
       wide[j] = e4m3_value(bytes[i].at[j / 4] << (24 - j % 4 * 8)) * factors[i];
     }
-    store(out.row(row) + column, wide);
+    use(row, column, wide);
   }
+}
+
+template <class Config>
+TC_DEVICE void dequantise(Matrix<e4m3> values, Matrix<float> scales, Matrix<bf16> out, int64_t rows) {
+  for_each_widened<Config>(values, scales, rows, [&](uint32_t row, uint32_t column, const auto& wide) {
+    store(out.row(row) + column, wide);
+  });
 }
 
 }  // namespace tc
