@@ -56,9 +56,10 @@ def _with_room_for(spec: ModelSpec, name: str, tokens: tuple[str, ...]) -> Model
         new = find_new_tokens(folder, tokens)
         if not new.ids:
             return spec
-        needed = new.size
+        spec, needed = replace(spec, added_ids=tuple(new.ids.values())), new.size
     rows = spec.vocab_size if needed <= spec.vocab_size else math.ceil(needed / ROW_MULTIPLE) * ROW_MULTIPLE
-    return replace(spec, vocab_size=rows, added_tokens=tokens)
+    padding = rows - max(needed, spec.vocab_size)
+    return replace(spec, vocab_size=rows, added_tokens=tokens, padding_rows=padding)
 
 
 def _find_model(name: str) -> ModelSpec:

@@ -76,10 +76,15 @@ def read_into(weights: Weights, name: str, start: int, out: np.ndarray) -> None:
 def open_weights(folder: Path, model: Model) -> Weights:
     """Opens a model and checks it against `model`, reading little more than headers."""
     refuse_an_adapter(folder)
-    if not model.added_tokens:
-        return _open_stored(folder, model)
     stored = before_growth(model, side_folder(folder))
-    weights, new = _open_stored(folder, stored), find_new_tokens(side_folder(folder), model.added_tokens)
+    weights = _open_stored(folder, stored)
+    if not model.added_tokens:  # an adapter may still have another vocabulary
+        return (
+            weights
+            if stored.vocab_size == model.vocab_size
+            else WithNewRows(weights, stored.vocab_size, model, {})
+        )
+    new = find_new_tokens(side_folder(folder), model.added_tokens)
     if new.size > model.vocab_size:
         raise UserError(
             f"With --add-tokens, the tokenizer of {folder} has {new.size:,} tokens, and this trainer has "
@@ -125,6 +130,8 @@ def load_frozen(rank: Rank, weights: Weights) -> None:
     if program.frozen:
         fill_frozen(rank, partial(read_into, weights))
     if program.tower:
-        fill_tower(rank, program.tower, source)
-    if isinstance(weights, AdaptedWeights) and program.ports.adapter_scale and program.model.lora_r:
-        rank.write(program.ports.adapter_scale, np.array([weights.alpha / program.model.lora_r], np.float32))
+        changes = [weights.changed] if isinstance(weights, AdaptedWeights) else []
+        fill_tower(rank, program.tower, source, *changes)
+    if isinstance(weights, AdaptedWeights):
+        for port, values in weights.port_values(program.ports):
+            rank.write(port, values)

@@ -149,7 +149,7 @@ def _load(origin: Origin, recipe: Recipe, resume: Path | None, rank: Rank) -> St
     weights: Weights = origin.open_weights(rank.program)
     (load_frozen if resume else load_weights)(rank, weights)
     recipe = recipe | source_model.describe_provenance(rank, origin, weights)
-    reference = weights.start.read if isinstance(weights, AdaptedWeights) and weights.start else None
+    reference = weights.reference if isinstance(weights, AdaptedWeights) else None
     applied = 0
     if resume:
         checkpoint = Checkpoint(resume)
