@@ -273,7 +273,11 @@ def test_the_dropout_that_trl_implies_is_refused_and_the_remedy_works(dry_run):
 @pytest.mark.parametrize(
     ("text", "kind"),
     [
-        ("model_name_or_path: model\nstage: sft\nfinetuning_type: lora\ndataset: identity", "LlamaFactory"),
+        (
+            "model_name_or_path: model\nper_device_train_batch_size: 1\nstage: sft\nfinetuning_type: lora\n"
+            "dataset: identity",
+            "LlamaFactory",
+        ),
         ("model: model\ntuner_type: lora\ndataset: a/b\nper_device_train_batch_size: 1", "ms-swift"),
         ("model: model\ndataset: a/b\nper_device_train_batch_size: 1", "ms-swift"),
         ("model: {_component_: a.b}\ncheckpointer: {_component_: c.d}", "torchtune"),

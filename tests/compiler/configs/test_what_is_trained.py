@@ -70,9 +70,10 @@ def test_the_records_are_those_that_the_other_trainer_loads(crates, dry_run, tex
 def test_the_column_that_a_config_names_is_trained_and_no_other(dry_run, text, column):
     record = {"instruction": "Where?", "output": "x" * 30, "text": "x" * 60, "body": "x" * 90}
     segments = [{"label": False, "text": "Where?"}, {"label": True, "text": "x" * 120}]
-    write_records(Path("rows.jsonl"), [record | {"messages": CHAT, "segments": segments}])
     targets = {"output": 31, "text": 60, "body": 90, "segments": 120}  # a byte is a token
-    assert counts(dry_run(text), "targets") == [targets[column]]
+    for more in [{}] * (column != "segments") + [{"messages": CHAT, "segments": segments}]:
+        write_records(Path("rows.jsonl"), [record | more])
+        assert counts(dry_run(text), "targets") == [targets[column]]
 
 
 @pytest.mark.parametrize(
