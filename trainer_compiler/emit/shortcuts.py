@@ -9,7 +9,7 @@ from __future__ import annotations
 from collections.abc import Callable, Iterator, Sequence
 from typing import Any
 
-from trainer_compiler.ir import Graph, Node, Type
+from trainer_compiler.ir import Graph, Node, Type, Value
 from trainer_compiler.ops.launch.implementation import Call, Implementation, Tensors, ceil_div, round_up
 from trainer_compiler.ops.loss import LOSS_OPERATORS
 from trainer_compiler.ops.matmul.operator import Matmul
@@ -27,8 +27,14 @@ def head_matmuls(graph: Graph) -> dict[Node, int]:
         node: first_row
         for loss, first_row in _losses(graph).items()
         for node in (graph.producers[loss.operands["logits"]], *_gradient_readers(graph, loss))
-        if isinstance(node.operator, Matmul)
+        if isinstance(node.operator, Matmul) and not _is_factor(graph, node.outputs[0])
     }
+
+
+def _is_factor(graph: Graph, value: Value) -> bool:
+    """Whether a matmul multiplies it, as an adapter's do, which may sum rows that a shortcut leaves out."""
+    matmuls = (node for node in graph.consumers[value] if node.operator.flops(node.input_types))
+    return any(value is not node.operands.get("addend") for node in matmuls)
 
 
 def head_shortcuts(

@@ -22,7 +22,6 @@ from trainer_runtime.training import adapting
 from trainer_runtime.training.logs.console import Console
 from trainer_runtime.training.scores import score
 from trainer_runtime.training.startup.training_data import read_corpus
-from trainer_runtime.weights.adapters import AdaptedWeights, AdapterChoices
 from trainer_runtime.weights.hub import model_folder
 from trainer_runtime.weights.layout import Weights
 
@@ -74,8 +73,7 @@ def _check_writable(path: Path, corpus: Corpus) -> None:
 
 
 def _open_evaluated(folder: Path, adapter_folder: str | None, program: Program) -> Weights:
-    base, adapter = open_weights(folder, program.model), adapting.fitting_adapter(program, adapter_folder)
-    return AdaptedWeights(base, program.model, AdapterChoices(adapter.alpha), adapter) if adapter else base
+    return adapting.with_evaluated_adapter(open_weights(folder, program.model), program, adapter_folder)
 
 
 def _evaluate_rank(

@@ -7,6 +7,7 @@ from trainer_runtime.engine import mtp
 from trainer_runtime.engine.ports import for_mean_loss
 from trainer_runtime.engine.rank_engine import Outcome, RankEngine
 from trainer_runtime.program import AUX_LOSS, PEAK_LOAD, WEIGHTED_LOSS_SUM
+from trainer_runtime.training.adapting import with_dropout
 from trainer_runtime.training.batches import Batch
 from trainer_runtime.training.run import Run
 from trainer_runtime.training.scores import score
@@ -22,7 +23,8 @@ class Objective:
     def rows(self, batch: Batch) -> list[Row]:
         """The batch's rows, with the inputs that the loss needs."""
         width = self._engine.program.targets_per_token
-        return [for_mean_loss(row, batch.num_targets, width) for row in batch.rows]
+        rows = with_dropout(self._engine, self._run.options.seed, batch)
+        return [for_mean_loss(row, batch.num_targets, width) for row in rows]
 
     def figures(self, batch: Batch, outcome: Outcome) -> dict[str, float | None]:
         """The update's `loss`, and the other means that the Program measures, as the logs name them."""
