@@ -9,7 +9,7 @@ from trainer_compiler.ops.fp8.weights import SEED_TYPE, QuantiseShard, ShardScal
 from trainer_compiler.ops.movement.transfers import AllGather
 from trainer_compiler.ops.optimizer import SETTINGS_TYPE
 from trainer_compiler.passes.groups import Group
-from trainer_compiler.passes.shard import all_gather, gather, own_shard
+from trainer_compiler.passes.shard import all_gather, gather
 
 
 def gather_fp8(builder: Builder, group: Group, ranks: int) -> tuple[list[Value], Value]:
@@ -17,7 +17,7 @@ def gather_fp8(builder: Builder, group: Group, ranks: int) -> tuple[list[Value],
     if group.policy.dtype == "e4m3":
         return gather(builder, group, "e4m3", ranks), builder.inputs[group.scale_name]
     # The ranks first agree on the scale, so that each can round its own shard.
-    own = own_shard(builder, group), builder.inputs["rank"]
+    own = builder.inputs[group.weights_name], builder.inputs["rank"]
     expert_size = next(iter(group.starts)).value.type.size // group.experts if group.experts > 1 else 0
     spans = {"experts": group.experts, "expert_size": expert_size}
     scales = builder(ShardScale(ranks, **spans), *own, name=f"scale_{group.name}", roles=["scale"])
