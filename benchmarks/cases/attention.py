@@ -6,6 +6,7 @@ from functools import partial
 import numpy as np
 
 from benchmarks.cases import PACKED_LENGTH, Case, Output, Peer, Random, equal_documents
+from trainer_compiler.ops.attention.fp8 import HEAD_DIM, Fp8AttentionGrad
 from trainer_compiler.ops.attention.operators import Attention, AttentionGrad
 
 QUERY_HEADS, KEY_HEADS = 24, 4
@@ -34,6 +35,8 @@ def _both_passes(name: str, tokens: int, head_dim: int, length: int) -> Iterator
     yield forward
     inputs = [*inputs, Output(forward, 0), Output(forward, 1), q]
     yield Case(f"{name}/backward", AttentionGrad(head_dim), inputs, peers=peers(True), flops=2 * flops)
+    if head_dim == HEAD_DIM:
+        yield Case(f"{name}/fp8_backward", Fp8AttentionGrad(head_dim), inputs, flops=2 * flops)
 
 
 def _pytorch(backend: str, backward: bool, batch: int, length: int, head_dim: int) -> Callable[[], object]:

@@ -54,12 +54,15 @@ def _matmuls(tokens: int) -> Iterator[Case]:
         ("backward", SwigluGrad(True), backward),
     ):
         yield Case(f"fp8_swiglu/{name}", Matmul(NT, epilogue, Scaling()), operands)
-        yield Case(
-            f"fp8_swiglu/{name}_scales",
-            Matmul(NT, epilogue, Scaling(finds=epilogue.offered)),
-            operands,
-            tolerance=WITH_SCALES_TOLERANCE,
-        )
+        finding = Matmul(NT, epilogue, Scaling(finds=epilogue.offered))
+        yield Case(f"fp8_swiglu/{name}_scales", finding, operands, tolerance=WITH_SCALES_TOLERANCE)
+    writer, reader = (
+        Matmul(NT, kind(True, compressed=True), Scaling(finds=kind.offered)) for kind in (Swiglu, SwigluGrad)
+    )
+    written = Case("fp8_swiglu/forward_compressed", writer, forward, tolerance=WITH_SCALES_TOLERANCE)
+    yield written
+    operands = [*backward[:-1], Output(written, 1)]
+    yield Case("fp8_swiglu/backward_compressed", reader, operands, tolerance=WITH_SCALES_TOLERANCE)
 
 
 def _casts(tokens: int) -> Iterator[Case]:

@@ -23,32 +23,33 @@ pytestmark = pytest.mark.slow
 SMOLLM2, SEQ_LEN = "HuggingFaceTB/SmolLM2-135M", 2048
 LIMITS = {"fp8": 0.002, "fp8-backward": 0.0005}
 SEEDS = (1, 2, 3)
+RECIPES = {"full": ({}, 5e-5), "lora": ({"lora_r": 32}, 5e-4)}
 LOSS_FOR_NOISE = 0.0286  # docs/fp8.md says how it was found
 
 
-def check_held_out_losses(folder, source, rows, held_out, build, **flags):
+def check_held_out_losses(folder, source, rows, held_out, build, precisions=tuple(LIMITS), **flags):
     """Without shuffling, the seed decides only how weights are rounded and how an adapter starts."""
     data, evaluation = (
         paired.write_rows(folder / f"{name}.jsonl", part, [])
         for name, part in {"train": rows, "held_out": held_out}.items()
     )
     flags |= {"model": source, "data": data, "eval_data": evaluation, "no_shuffle": True, "save_steps": 0}
-    packages = {p: build_package(source, folder / p, "auto", precision=p, **build) for p in ("bf16", *LIMITS)}
+    seeds = {"bf16": SEEDS if "lora_r" in build else SEEDS[:1]} | dict.fromkeys(precisions, SEEDS)
+    packages = {p: build_package(source, folder / p, "auto", precision=p, **build) for p in seeds}
 
     def final_loss(run):
         precision, seed = run
         arguments = command_line("train", **flags, seed=seed, output_dir=folder / f"{precision}-{seed}")
         return json.loads(run_python(packages[precision], *arguments).stdout)["eval_loss"]
 
-    seeds = {"bf16": SEEDS if "lora_r" in build else SEEDS[:1]} | dict.fromkeys(LIMITS, SEEDS)
     runs = [(precision, seed) for precision in seeds for seed in seeds[precision]]
     with ThreadPoolExecutor(len(runs)) as pool:
         losses = dict(zip(runs, pool.map(final_loss, runs), strict=True))
     means = {p: statistics.mean(losses[p, seed] for seed in seeds[p]) for p in seeds}
-    gaps = {precision: means[precision] - means["bf16"] for precision in LIMITS}
+    gaps = {precision: means[precision] - means["bf16"] for precision in precisions}
     print(f"held-out loss {losses}, and above bf16's {gaps}")
     assert len(set(losses.values())) == len(runs), "every run must round in its own way"
-    assert all(abs(gaps[precision]) <= limit for precision, limit in LIMITS.items()), gaps
+    assert all(abs(gap) <= LIMITS[precision] for precision, gap in gaps.items()), gaps
 
 
 def smollm2_rows(files, count):
@@ -73,20 +74,14 @@ def test_smollm2_on_a_novel(tmp_path):
 
 
 @pytest.mark.gpu
-def test_smollm2_after_a_thousand_updates(tmp_path):
-    rows, build = rows_of_python(tmp_path), {"seq_len": SEQ_LEN}
-    check_held_out_losses(
-        tmp_path, model_folder(SMOLLM2), rows[:1000], rows[1000:], build, learning_rate=5e-5
-    )
-
-
-@pytest.mark.gpu
-def test_an_adapter_on_smollm2_after_a_thousand_updates(tmp_path):
-    """Evaluation takes the bf16 base, so this is the loss at which the adapter is served."""
-    rows, build = rows_of_python(tmp_path), {"seq_len": SEQ_LEN, "lora_r": 32}
-    check_held_out_losses(
-        tmp_path, model_folder(SMOLLM2), rows[:1000], rows[1000:], build, learning_rate=5e-4
-    )
+@pytest.mark.parametrize("precision", LIMITS)
+@pytest.mark.parametrize("recipe", RECIPES)
+@pytest.mark.parametrize("size", ["135M", "360M"])
+def test_smollm2_after_a_thousand_updates(tmp_path, size, recipe, precision):
+    """Evaluation takes bf16 weights, so this is the loss at which the model or the adapter is served."""
+    rows, (build, rate) = rows_of_python(tmp_path), RECIPES[recipe]
+    source, build = model_folder(f"HuggingFaceTB/SmolLM2-{size}"), {"seq_len": SEQ_LEN, **build}
+    check_held_out_losses(tmp_path, source, rows[:1000], rows[1000:], build, [precision], learning_rate=rate)
 
 
 def test_the_noise_in_smollm2s_gradients_leaves_room_for_the_limits(tmp_path):
@@ -118,6 +113,7 @@ def test_the_noise_in_smollm2s_gradients_leaves_room_for_the_limits(tmp_path):
 
 @pytest.mark.gpu
 def test_the_small_hybrids_paired_run(tmp_path):
+    """Its heads are of 256, as the 27B's are, so its attention's backward pass is in fp8 too."""
     held_out, tuning, pretraining = paired.excerpts()
     build = {"seq_len": paired.SEQ_LEN, "gradient_accumulation_steps": paired.ROWS}
     package = build_package("small-hybrid", tmp_path / "package", "auto", **build)

@@ -16,10 +16,17 @@ float from_e4m3(uint8_t bits) {
   return bits & 0x80 ? -magnitude : magnitude;
 }
 
+float from_e5m2(uint8_t bits) {
+  if ((bits & 0x7f) >= 0x7c) return __builtin_nanf("");  // no kernel makes an infinity
+  return __builtin_bit_cast(float, (bits & 0x80u) << 24 | (bits & 0x7fu) << 21) * 0x1p112f;
+}
+
+using FromFp8 = float (*)(uint8_t);  // null for bf16
+
 // out[k][i], for the `extent` rows of a or columns of b. The layouts are those of the PTX manual.
 template <int Width>
 void read_operand(float (&out)[2 * kDepth][Width], int extent, uint64_t descriptor, bool mn_major,
-                  bool e4m3) {
+                  FromFp8 from_fp8) {
   const uint32_t start = (descriptor & 0x3fff) * 16, leading = (descriptor >> 16 & 0x3fff) * 16;
   const uint32_t stride = (descriptor >> 32 & 0x3fff) * 16, mode = descriptor >> 62;
   const uint32_t swizzle = mode ? 256 >> mode : 0;
@@ -36,8 +43,8 @@ void read_operand(float (&out)[2 * kDepth][Width], int extent, uint64_t descript
     for (int k = 0; k < kDepth; k += mn_major ? 1 : 8) {
       const uint8_t* chunk = shared_pointer(block, swizzled(start + offset(i, k), swizzle), 16);
       readings.push_back(start_reading(chunk, current->product_groups));
-      for (int e = 0; e4m3 && e < 16; ++e) out[2 * k + e][i] = from_e4m3(chunk[e]);
-      for (int e = 0; !e4m3 && e < 8; ++e) {
+      for (int e = 0; from_fp8 && e < 16; ++e) out[2 * k + e][i] = from_fp8(chunk[e]);
+      for (int e = 0; !from_fp8 && e < 8; ++e) {
         (mn_major ? out[k][i + e] : out[k + e][i]) = from_bf16(reinterpret_cast<const uint16_t*>(chunk)[e]);
       }
     }
@@ -66,14 +73,19 @@ void multiply_warpgroup(void* const* operands) {
   };
   auto first_row = [](int thread) { return thread / kWarp * 16 + thread % kWarp / 4; };
   const WarpgroupProduct& product = of_thread(0);
-  read_operand(b, product.n, product.b, product.mn_major_b, product.e4m3);
-  if (!product.a_registers) read_operand(a, kRows, product.a, product.mn_major_a, product.e4m3);
+  const FromFp8 of_b = product.e4m3 ? from_e4m3 : nullptr, of_a = product.a_is_e5m2 ? from_e5m2 : of_b;
+  read_operand(b, product.n, product.b, product.mn_major_b, of_b);
+  if (!product.a_registers) read_operand(a, kRows, product.a, product.mn_major_a, of_a);
   for (int thread = 0; thread < kWarpgroup; ++thread) {
     const WarpgroupProduct& own = of_thread(thread);
     if (own.a != product.a || own.b != product.b || own.n != product.n || own.add != product.add) {
       fail("the threads of a warpgroup give wgmma different descriptors");
     }
-    for (int i = 0; i < 8 && own.a_registers; ++i) {
+    for (int i = 0; i < 16 && own.a_registers && of_a; ++i) {
+      a[thread % 4 * 4 + i / 8 * 16 + i % 4][first_row(thread) + i / 4 % 2 * 8] =
+          of_a(own.a_registers[i / 4] >> i % 4 * 8);
+    }
+    for (int i = 0; i < 8 && own.a_registers && !of_a; ++i) {
       a[thread % 4 * 2 + i / 4 * 8 + i % 2][first_row(thread) + i / 2 % 2 * 8] =
           from_bf16(own.a_registers[i / 2] >> i % 2 * 16);
     }

@@ -52,7 +52,9 @@ def _tile_bytes(rows: int, sizes: Sizes) -> int:
     return rows * sizes.head_dim * ITEM_BYTES["bf16"]
 
 
-def _kernel(header: str, function: str, config: Mapping[str, int | float], cluster: int, data: int) -> Kernel:
+def hopper_kernel(
+    header: str, function: str, config: Mapping[str, int | float], cluster: int, data: int
+) -> Kernel:
     """A kernel of two consumer warpgroups and a producer, with `data` bytes of tiles in shared memory."""
     return Kernel(
         f"sm90/{header}.cuh",
@@ -77,7 +79,7 @@ class HopperAttention(Implementation[Attention]):
         config = sizes.head_config | {"tile_queries": TILE, "step_keys": step_keys, "stages": FORWARD_STAGES}
         data = _tile_bytes(TILE + 2 * FORWARD_STAGES * step_keys, sizes)
         (q, k, v, documents), (out, logsumexp) = inputs, outputs
-        call = _kernel("attention_forward", "forward", config, cluster, data).launch(
+        call = hopper_kernel("attention_forward", "forward", config, cluster, data).launch(
             (sizes.group, ceil_div(sizes.tokens, TILE), sizes.key_heads),
             q=tile_map(q, TILE, head_dim),
             k=tile_map(k, step_keys // cluster, head_dim),
@@ -105,17 +107,17 @@ class HopperAttentionGrad(ChunkedAttentionGrad):
     def obstacle(self) -> str | None:
         return _obstacle(self.inputs[0], self.sizes.head_dim, self.target)
 
-    def _stages(self, stage_bytes: int, fixed_bytes: int = 0) -> int:
+    def stages(self, stage_bytes: int, fixed_bytes: int = 0) -> int:
         return min(MOST_STAGES, (self.target.shared_bytes - BOOKKEEPING_BYTES - fixed_bytes) // stage_bytes)
 
     def scores(self, grid: int, heads: Heads, chunk: Arguments) -> KernelCall:
         head_dim, cluster = self.sizes.head_dim, self.span
         kept, stage = _tile_bytes(2 * TILE, self.sizes), _tile_bytes(HALF, self.sizes)
         offsets = HALF * OFFSET_TERMS * ITEM_BYTES["bf16"]  # for every other stage
-        stages = self._stages(stage + offsets // 2, kept + offsets // 2)
+        stages = self.stages(stage + offsets // 2, kept + offsets // 2)
         data = kept + stages * stage + ceil_div(stages, 2) * offsets
-        config = self.config | {"stages": stages}
-        return _kernel("attention_scores", "scores_backward", config, cluster, data).launch(
+        config = self.config | {"stages": stages, "in_fp8": "inverse_scales" in chunk}
+        return hopper_kernel("attention_scores", "scores_backward", config, cluster, data).launch(
             grid,
             q=tile_map(heads.q, HALF // cluster, head_dim),
             k=tile_map(heads.k, TILE, head_dim),
@@ -128,9 +130,11 @@ class HopperAttentionGrad(ChunkedAttentionGrad):
     def products(self, grid: int, heads: Heads, chunk: Arguments) -> KernelCall:
         head_dim, cluster = self.sizes.head_dim, self.span
         stage = _tile_bytes(HALF, self.sizes) + 2 * SCORE_TILE_BYTES
-        stages = self._stages(stage)
+        stages = self.stages(stage)
         config = self.config | {"stages": stages}
-        return _kernel("attention_products", "products_backward", config, cluster, stages * stage).launch(
+        return hopper_kernel(
+            "attention_products", "products_backward", config, cluster, stages * stage
+        ).launch(
             grid,
             q=tile_map(heads.q, HALF // cluster, head_dim),
             k=tile_map(heads.k, HALF // cluster, head_dim),
