@@ -108,10 +108,16 @@ class Engine:
                 raise
             raise UserError(
                 f"{error}\nAn earlier engine is still open, and holds its memory. If this one is to replace "
-                "it, call its `close()` first."
+                "it, first call its `close()`, or `api.Engine.close_all()`."
             ) from error
         weakref.finalize(self, self._ranks.close)
         _ENGINES.add(self)
+
+    @staticmethod
+    def close_all() -> None:
+        """Closes every engine of this process, such as one that only a notebook's output still refers to."""
+        for engine in list(_ENGINES):
+            engine.close()
 
     @staticmethod
     def can_resume(folder: Location) -> bool:

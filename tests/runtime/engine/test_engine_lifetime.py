@@ -173,4 +173,6 @@ def test_an_engine_that_has_no_room_beside_another_says_so_and_leaves_that_one_w
 
     engine.cycle = engine
     del engine
+    shown = open_engine(built(), source)
+    shown.close_all()
     open_engine(built(), source).close()
