@@ -317,6 +317,7 @@ def test_a_folder_of_splits_means_train_and_for_evaluation_its_held_out_split(tm
 PAIRS = [
     ("Train.jsonl", "Test.jsonl"),
     ("TRAIN/a.JSONL", "DEV/a.JSONL"),
+    ("Training/a.jsonl", "Eval/train.jsonl"),
     ("trainset.jsonl", "testset.jsonl"),
     ("train.jsonl", "mytest.jsonl"),
     ("TrainingData.jsonl", "evalset.json"),

@@ -30,7 +30,7 @@ _DOCUMENT_SUFFIX = re.compile(
     r"\.(pdf|rtf|(doc|xls|ppt)[xmb]?|f?od[tsp]|slk|dif|mht(ml)?|pages|numbers|epub)"
 )
 _DOCUMENT = re.compile(r"(?s)\s*(\{\\rtf\d|%PDF-\d|<\?xml.{,200}<\?mso-application)")
-_WEB_PAGE = re.compile(r"(?is)\s*(<\?xml[^>]*>\s*|<!--.*?-->\s*){,4}<(!doctype html|html[\s>])")
+_WEB_PAGE = re.compile(r"(?is)\s*(?><\?xml[^>]*>\s*|<!--.*?-->\s*)*<(!doctype html|html[\s>])")
 
 
 @dataclass(frozen=True, eq=False)

@@ -12,6 +12,7 @@ from trainer_runtime.data.formats.hub_data import HubDataSet, is_hub_id
 from trainer_runtime.data.formats.shards import reached_shards
 from trainer_runtime.data.formats.sources import DataSource, SplitSlice, local_matches
 from trainer_runtime.errors import UserError
+from trainer_runtime.system.progress import ProgressBar
 from trainer_runtime.system.terminal_text import counted, listed, printable
 
 _MOST_NAMED = 8
@@ -79,7 +80,8 @@ class FileSearch:
         for path in paths:
             if path.is_dir():
                 whole = is_plain and "**" in source.name
-                found |= {str(file.path): file for file in self._in_folder(path, selection, whole)}
+                with ProgressBar(printable(f"Looking through {path}")):
+                    found |= {str(file.path): file for file in self._in_folder(path, selection, whole)}
             elif is_plain:
                 found[str(path)] = identify(path, selection, self.legacy_encoding)
             else:

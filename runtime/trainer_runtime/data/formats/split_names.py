@@ -41,13 +41,13 @@ def respelled(names: Sequence[str], data_dir: str | None) -> list[str]:
     data = [name for name in names if name.startswith(root) and format_suffix(name) in DATA_SUFFIXES]
     anywhere, twins = re.compile(f"()({_ANY})()"), _twins(data)
     spelled = {it: _set_apart(it.removeprefix(root), anywhere if it in twins else _COMPOUND) for it in data}
-    is_held_out = [bool(_IN_HELD_OUT.search(it)) and not _IN_TRAIN.search(it) for it in spelled.values()]
-    if not any(is_held_out) or all(is_held_out):
+    held_out = list(filter(_IN_HELD_OUT.search, spelled.values()))
+    if not held_out or (len(held_out) == len(data) and not any(map(_IN_TRAIN.search, held_out))):
         return list(names)
-    shown: dict[str, str] = {}
+    shown: dict[str, None] = {}  # a number keeps apart the names that differed only in case
     for number, name in enumerate(names):
         new = root + spelled[name] if name in spelled else name
-        shown[re.sub(r"(?=\.[^/]*$)", f"-{number}", new, count=1) if new in shown else new] = name
+        shown[re.sub(r"(?=\.[^/]*$)", f"-{number}", new, count=1) if new in shown else new] = None
     return list(shown)
 
 
