@@ -14,7 +14,6 @@ from trainer_compiler.configs.translation import (
     IDLE,
     INVALID,
     NEEDLESS,
-    REFUSED,
     UNSUPPORTED,
     Rule,
     Translation,
@@ -35,9 +34,11 @@ _SMALL_ADAMW = """
     ao_adamw_fp8
 """
 _SCHEDULES = ("linear", "cosine", "cosine_with_min_lr", "constant", "constant_with_warmup", "wsd")
+_PATTERNS = ("lora_rank_pattern", "lora_alpha_pattern")
 _LORA_KEYS = """
     lora_r lora_alpha lora_target_modules lora_target_parameters lora_target_linear lora_model_dir
-    use_rslora peft_use_rslora
+    use_rslora peft_use_rslora lora_dropout lora_modules_to_save lora_rank_pattern lora_alpha_pattern
+    peft_trainable_token_indices
 """
 
 
@@ -91,8 +92,9 @@ def read_lora(config: Translation, key: str, is_lora: bool, table: Sequence[Rule
         config.drop(*_LORA_KEYS.split(), *(name for rule in rules for name in rule.keys.split()))
         return
     config.give("lora_r", config.take("lora_r", 16), f"{key}, lora_r")
-    config.rename(lora_model_dir="adapter")
+    config.rename(lora_model_dir="adapter", lora_dropout="lora_dropout")
     _read_lora_targets(config)
+    _read_other_modules(config)
     for switch in ("use_rslora", "peft_use_rslora"):
         if config.take_switch(switch):
             _read_rslora(config, switch)
@@ -102,14 +104,12 @@ def read_lora(config: Translation, key: str, is_lora: bool, table: Sequence[Rule
 def _read_lora_targets(config: Translation) -> None:
     key = "lora_target_modules"
     names = [str(name) for name in as_list(config.take(key))]
-    if outside := [name for name in names if re.search(r"\b(embed_tokens|lm_head)\b", name)]:
-        advice = "The embedding and the head take no adapters here. Leave them out, or train without LoRA."
-        config.remark(REFUSED, f"{key}: {shown(', '.join(outside))}", advice, key)
     config.drop_if_off("lora_target_parameters")
     stacks = [str(name) for name in as_list(config.take("lora_target_parameters"))]  # of experts
     keys = [key] * bool(names) + ["lora_target_parameters"] * bool(stacks)
     if config.take_switch("lora_target_linear"):  # which Axolotl joins to the names
-        config.give(key, "all-linear", ", ".join(["lora_target_linear", *keys]))
+        outside = [name for name in names if re.search(r"\b(embed_tokens|lm_head)$", name)]
+        config.give(key, ",".join(["all-linear", *outside]), ", ".join(["lora_target_linear", *keys]))
     elif stacks and names and is_pattern(names[0]):
         config.give(
             key, "|".join([f"(?:{names[0]})", *(rf".*\.{re.escape(it)}" for it in stacks)]), ", ".join(keys)
@@ -118,10 +118,37 @@ def _read_lora_targets(config: Translation) -> None:
         config.give(key, ",".join(names + stacks), ", ".join(keys))
 
 
+def _read_other_modules(config: Translation) -> None:
+    """Reads what is trained beside the adapters, and the modules that have a rank or alpha of their own."""
+    saved, rows = "lora_modules_to_save", "peft_trainable_token_indices"
+    config.drop_if_off(saved, rows, *_PATTERNS)
+    if names := as_list(config.take(saved)):
+        config.give(saved, ",".join(map(str, names)), saved)
+    if tokens := _with_numbers(config.take(rows)):  # PEFT takes a list to be of the embedding's rows
+        by_module = tokens if isinstance(tokens, dict) else {"embed_tokens": tokens}
+        config.give("lora_trainable_token_indices", by_module, rows)
+    for key in (key for key in _PATTERNS if key in config.unread):
+        config.give(key, _with_numbers(config.take(key)), key)
+
+
+def _with_numbers(value: object) -> object:
+    """A setting with numbers in place of the text that YAML's scalars arrive as."""
+    if isinstance(value, dict):
+        return {key: _with_numbers(item) for key, item in value.items()}
+    if isinstance(value, list):
+        return list(map(_with_numbers, value))
+    number = as_number(value)
+    return value if number is None else int(number) if number.is_integer() else number
+
+
 def _read_rslora(config: Translation, key: str) -> None:
     """rsLoRA divides alpha by the root of the rank, which is plain LoRA with a larger alpha."""
     alpha, rank = as_number(config.unread.get("lora_alpha", 32)), as_number(config.value("lora_r"))
-    if alpha and rank and rank > 0:  # the flags name any other value as invalid
+    if any(map(config.value, _PATTERNS)):
+        config.remark(
+            UNSUPPORTED, key, "Beside patterns, multiply each alpha by the root of its rank instead."
+        )
+    elif alpha and rank and rank > 0:  # the flags name any other value as invalid
         config.take("lora_alpha")
         config.give("lora_alpha", alpha * math.sqrt(rank), f"{key}, lora_alpha")
 

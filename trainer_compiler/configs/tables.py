@@ -76,13 +76,7 @@ SHARED = (
 
 # These tables change nothing in a run without adapters.
 SHARED_LORA = (
-    Rule(UNSUPPORTED, "lora_dropout", "Adapters have no dropout here. Set it to 0.", flag="lora_dropout"),
     Rule(UNSUPPORTED, "use_dora peft_use_dora", "DoRA is not implemented. Remove the key, for plain LoRA."),
-    Rule(
-        REFUSED,
-        "lora_modules_to_save",
-        "Only adapters are trained in a LoRA run. Remove the key, or train the whole model without LoRA.",
-    ),
 )
 TRL_LORA = (Rule(REFUSED, "lora_task_type", "Only CAUSAL_LM is trained here.", unless="CAUSAL_LM"),)
 AXOLOTL_LORA = (
@@ -90,10 +84,10 @@ AXOLOTL_LORA = (
     Rule(NEEDLESS, "lora_on_cpu qlora_sharded_model_loading", _LOADING),
     Rule(NEEDLESS, "lora_fp32_gradients peft_autocast_adapter_dtype", "Adapters have fp32 master weights."),
     Rule(IDLE, "lora_fan_in_fan_out"),  # PEFT turns it off for Linear layers
-    Rule(IDLE, "peft_layers_pattern peft_ensure_weight_tying loraplus_lr_embedding"),  # these go with others
+    Rule(IDLE, "peft_layers_pattern loraplus_lr_embedding"),  # these go with others
     Rule(DIFFERENT, "merge_lora merge_method", "final/ holds the adapter. `export --merge` merges it."),
     Rule(UNSUPPORTED, "loraplus_lr_ratio", "Both halves of an adapter have one learning rate here."),
-    Rule(UNSUPPORTED, "lora_rank_pattern lora_alpha_pattern", "All adapters have one rank and alpha here."),
+    Rule(UNSUPPORTED, "peft_ensure_weight_tying", "A tied embedding and head are trained apart here."),
     Rule(UNSUPPORTED, "peft", "LoftQ makes up for quantising the base, which is not done here."),
     Rule(UNSUPPORTED, "peft_init_lora_weights", "Adapters start as PEFT's do by default.", unless="true"),
     Rule(
@@ -102,11 +96,7 @@ AXOLOTL_LORA = (
         r"Name the layers in lora_target_modules, as in 'model\.layers\.(0|1)\..*_proj'.",
         unless="[]",
     ),
-    Rule(
-        REFUSED,
-        "peft_layer_replication peft_trainable_token_indices",
-        "Only adapters on the model's own layers are trained. Remove the key, or train without LoRA.",
-    ),
+    Rule(REFUSED, "peft_layer_replication", "Layers are not repeated here. Remove the key."),
 )
 
 TRL = (
@@ -176,7 +166,7 @@ TRL = (
 # These two tables are for DPO, and come before the others. Any key of the first shows a file to be for DPO.
 TRL_DPO = (
     Rule(NEEDLESS, "precompute_ref_log_probs precompute_ref_batch_size", _REFERENCE),
-    Rule(NEEDLESS, "disable_dropout", "There is no dropout here."),
+    Rule(NEEDLESS, "disable_dropout", "DPO has no dropout here."),
     Rule(
         IDLE, "f_alpha_divergence_coef discopop_tau ref_model_mixup_alpha ref_model_sync_steps"
     ),  # go with others

@@ -10,7 +10,6 @@ from trainer_compiler.configs.data_sets import Choices, take_sources
 from trainer_compiler.configs.translation import (
     DIFFERENT,
     REFUSED,
-    UNSUPPORTED,
     Rule,
     Translation,
     as_list,
@@ -180,11 +179,8 @@ def _read_template(config: Translation) -> None:
 
 def _read_lora(config: Translation) -> None:
     is_lora = config.take_switch("use_peft")
-    if is_lora and "lora_dropout" not in config.unread:
-        advice = "TRL's default is 0.05, and adapters have no dropout here. Add `lora_dropout: 0`."
-        config.remark(UNSUPPORTED, "lora_dropout", advice, "lora_dropout")
     if is_lora:
-        config.assume(lora_target_modules="q_proj,v_proj")
+        config.assume(lora_target_modules="q_proj,v_proj", lora_dropout=0.05)
     common.read_lora(config, "use_peft", is_lora, tables.TRL_LORA)
 
 

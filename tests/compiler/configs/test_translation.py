@@ -16,7 +16,7 @@ from trainer_runtime.training.config_file import options_by_key
 
 HERE = Path(__file__).parent
 TRL = "model_name_or_path: model\ndataset_name: chats.jsonl\nmax_length: 64\n"
-TRL_LORA = TRL + "use_peft: true\nlora_dropout: 0\n"
+TRL_LORA = TRL + "use_peft: true\n"
 AXOLOTL = "base_model: model\ndatasets: [{path: chats.jsonl}]\n"
 AXOLOTL_LORA = AXOLOTL + "adapter: lora\nlora_r: 4\n"
 HELD_OUT = AXOLOTL + "val_set_size: 0.1\n"
@@ -200,7 +200,7 @@ def test_a_key_becomes_the_flag_that_means_the_same(text, expected):
         (AXOLOTL + "warmup_steps: 9", {"warmup_ratio": "0.5"}, {"warmup_steps": None}),
         (TRL, {"save_minutes": "5"}, {"save_steps": None}),
         (TRL + "lora_alpha: 8", {"lora_r": "4"}, {"lora_alpha": 8}),
-        (TRL + "use_peft: true", {"lora_dropout": "0"}, {"lora_r": 16}),
+        (TRL + "use_peft: true", {"lora_dropout": "0"}, {"lora_r": 16, "lora_dropout": None}),
     ],
     ids=last_line,
 )
@@ -220,7 +220,6 @@ def test_a_file_is_read_in_the_light_of_the_command_line(text, typed, expected):
         (TRL + "model_revision: v2", "model_revision"),
         (TRL + "resume_from_checkpoint: old/checkpoint-9", "resume_from_checkpoint"),
         (TRL_LORA + "lora_task_type: SEQ_CLS", "lora_task_type"),
-        (TRL_LORA + "lora_modules_to_save: [lm_head]", "lora_modules_to_save"),
         ("datasets: [{path: a/b, fraction: 0.5}]", "fraction"),
         (AXOLOTL + "model_type: AutoModelForSequenceClassification", "model_type"),
         (AXOLOTL + "gptq: true", "bf16 or FP8 release"),
@@ -229,7 +228,6 @@ def test_a_file_is_read_in_the_light_of_the_command_line(text, typed, expected):
         (AXOLOTL + "plugins: [axolotl.integrations.liger.Other]", "plugins"),
         (AXOLOTL + "unfrozen_parameters: ['lm_head.weight$[:9]']", "range"),
         (AXOLOTL + "adapter: llama-adapter", "adapter"),
-        (AXOLOTL_LORA + "lora_target_linear: true\nlora_target_modules: [lm_head]", "lm_head"),
         (AXOLOTL_LORA + "peft_layers_to_transform: [0]", "peft_layers_to_transform"),
         (data_set("split_thinking: true"), "split_thinking"),
         (data_set("roles_to_train: [user, assistant]"), "roles_to_train"),
@@ -265,9 +263,39 @@ def test_a_base_that_is_to_be_quantised_is_not_and_the_run_says_so(dry_run, text
     assert "trains over the unquantised base" in dry_run(text).succeeded().stderr.partition("Different")[2]
 
 
-def test_the_dropout_that_trl_implies_is_refused_and_the_remedy_works(dry_run):
-    dry_run(TRL + "use_peft: true").refused("0.05", "`lora_dropout: 0`")
-    dry_run(TRL + "use_peft: true\nlora_r: 2\nlora_dropout: 0").succeeded()
+def test_trl_implies_a_dropout_and_axolotl_does_not():
+    assert flags_of(TRL_LORA)["lora_dropout"] == 0.05
+    assert flags_of(TRL_LORA + "lora_dropout: 0")["lora_dropout"] == 0
+    assert "lora_dropout" not in flags_of(AXOLOTL_LORA)
+
+
+@pytest.mark.parametrize(
+    ("text", "expected"),
+    [
+        (
+            "lora_dropout: 0.1\nlora_modules_to_save: [embed_tokens, lm_head]",
+            {"dropout": 0.1, "modules_to_save": ("embed_tokens", "lm_head")},
+        ),
+        (
+            "lora_target_linear: true\nlora_target_modules: [q_proj, lm_head]",
+            {"target_modules": ("all-linear", "lm_head")},
+        ),
+        (
+            "lora_rank_pattern: {q_proj: 2}\nlora_alpha_pattern: {q_proj: 1.5}",
+            {"rank_pattern": (("q_proj", 2),), "alpha_pattern": (("q_proj", 1.5),)},
+        ),
+        (
+            "peft_trainable_token_indices: [5, 6]",
+            {"trainable_token_indices": (("model.embed_tokens", (5, 6)),)},
+        ),
+    ],
+    ids=last_line,
+)
+def test_the_rest_of_lora_reaches_the_job(dry_run, monkeypatch, text, expected):
+    jobs = []
+    monkeypatch.setattr("trainer_compiler.api.describe_run", lambda job, _: jobs.append(job) or "")
+    dry_run(AXOLOTL_LORA + text + "\ntrain_on_inputs: true").succeeded()
+    assert {name: getattr(jobs[0].lora, name) for name in expected} == expected
 
 
 @pytest.mark.parametrize(
