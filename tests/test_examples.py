@@ -15,6 +15,7 @@ import pytest
 import yaml
 
 from tests.support.corpora import PROSE, say, short_chat, smollm2_tokenizer, tool_chat, write_tokenizer
+from tests.support.photos import add_processor, photo, write_image_tokenizer
 from tests.support.reports import run_compiler
 from tests.support.shared import ROOT
 from tests.support.trainers import LLAMA, random_tensors, write_records, write_source
@@ -39,6 +40,13 @@ def test_an_example_dry_runs(example, layers, capsys):
     model.mkdir(parents=True)
     config = load_model(model.name.removesuffix("-Base")).to_config()
     (write_tokenizer(model) / "config.json").write_text(json.dumps(config))
+    if "max_pixels" in settings:
+        tower = {"patch_size": 16, "out_hidden_size": config["hidden_size"]}
+        nested = {"model_type": "qwen3_5", "text_config": config, "vision_config": tower}
+        (write_image_tokenizer(model) / "config.json").write_text(json.dumps(nested))
+        add_processor(model, patch_size=16)
+        photo(640, 480).save("photo.jpg")
+        write_records(Path("photos.jsonl"), [{"messages": short_chat(), "images": ["photo.jpg"]}] * 20)
     write_records(Path("chats.jsonl"), [{"messages": short_chat()}] * 20)
     write_records(Path("traces.jsonl"), [tool_chat()] * 4)
     write_records(
