@@ -9,13 +9,15 @@ from trainer_compiler.ir import Graph, Node, Value
 from trainer_compiler.ops.attention.fp8 import HEAD_DIM, Fp8AttentionGrad
 from trainer_compiler.ops.attention.operators import AttentionGrad
 from trainer_compiler.ops.fp8.compressed import STRIP
-from trainer_compiler.ops.matmul.epilogues import Swiglu, SwigluGrad
+from trainer_compiler.ops.fp8.head import RoundingMatmul
+from trainer_compiler.ops.matmul.epilogues import StoreWide, Swiglu, SwigluGrad
+from trainer_compiler.ops.matmul.layout import TN
 from trainer_compiler.ops.matmul.operator import Matmul
 from trainer_compiler.passes.fusion import Price
 
 
 def round_backward(graph: Graph, price: Price) -> Graph:
-    nodes = tuple(_with_fp8_scores(node, price) for node in graph.nodes)
+    nodes = tuple(_with_fp8_head(_with_fp8_scores(node, price), price) for node in graph.nodes)
     return _compress_swiglu_inputs(replace(graph, nodes=nodes))
 
 
@@ -25,6 +27,16 @@ def _with_fp8_scores(node: Node, price: Price) -> Node:
         return node
     in_fp8 = replace(node, operator=Fp8AttentionGrad(**node.operator.attributes))
     return in_fp8 if price(in_fp8) < math.inf else node
+
+
+def _with_fp8_head(node: Node, price: Price) -> Node:
+    """The head's weight gradient in fp8, where the model is wide enough to repay rounding the logits'.
+
+    The gradient of the head's input stays in bf16, because its noise would reach every layer.
+    """
+    if node.scope.part != "loss" or node.operator != Matmul(TN, StoreWide()):
+        return node
+    return min(node, replace(node, operator=RoundingMatmul(TN, StoreWide())), key=price)
 
 
 def _compress_swiglu_inputs(graph: Graph) -> Graph:
