@@ -69,6 +69,8 @@ def test_a_model_is_trained_evaluated_and_exported(command):
     for number, source in enumerate(["out/checkpoint-2", "out"]):
         command("export", source, "-o", number).succeeded()
         assert files(Path(str(number))) == files(Path("out/final"))
+    command("train", "out", *TRAIN[2:], "--output-dir", "more", "--max-steps", 1).succeeded()
+    assert OutputFolder(Path("more")).remembered()["model_name"] == "out/final"
 
 
 def test_an_adapter_brings_its_own_rank_and_modules(command):
@@ -76,7 +78,9 @@ def test_an_adapter_brings_its_own_rank_and_modules(command):
     trained = command(*TRAIN, *lora, "--eval-data", "chats.jsonl", "--max-steps", 3).succeeded().json
     command("export", "out/final", "-o", "merged", "--merge").succeeded()
 
-    command("train", "out/final", *TRAIN[2:]).refused("--adapter")
+    command("train", "out", *TRAIN[2:], "--output-dir", "more").refused("out/final", "--adapter")
+    command(*TRAIN, "--adapter", "out", "--output-dir", "more", "--max-steps", 1).succeeded()
+    assert OutputFolder(Path("more")).read_description()["recipe"]["lora_r"] == 3
 
     def loss(*model):
         return command("eval", *model, "--gpus", "cpu", "--data", "chats.jsonl").succeeded().json["eval_loss"]
