@@ -11,6 +11,7 @@ from pathlib import Path
 import pytest
 
 from tests.support.corpora import short_chat, write_tokenizer
+from tests.support.photos import data_uri, encoded, photo
 from tests.support.reports import run_compiler
 from tests.support.trainers import (
     LLAMA,
@@ -23,6 +24,7 @@ from tests.support.trainers import (
     write_records,
     write_source,
 )
+from tests.support.vision import seeing_model
 from trainer_compiler import api
 from trainer_compiler.cli import run_job
 from trainer_compiler.spec import job as job_spec
@@ -183,3 +185,20 @@ def test_ctrl_c_during_the_imports_gives_no_traceback(runner):
     script = f"{interrupt_at_numpy}; from {runner}; {call}"
     ended = subprocess.run([sys.executable, "-c", script, "--help"], capture_output=True, text=True)
     assert (ended.returncode, ended.stderr) == (-signal.SIGINT, "")
+
+
+def test_train_and_eval_see_that_the_data_has_images(command):
+    seeing_model(Path("seeing"))
+    with_image = {"messages": short_chat(), "images": [data_uri(encoded(photo(20, 30)))]}
+    write_records(Path("photos.jsonl"), [with_image])
+    write_records(Path("chats.jsonl"), [{"messages": short_chat()}] * 4)
+    train = "train", "seeing", *TRAIN[2:], "--max-steps", 1
+    assert "--images" not in command(*train, "--dry-run").succeeded().stderr
+    assert "--images is on" in command(*train, "--eval-data", "photos.jsonl").succeeded().stderr
+    during = metrics(Path("out"))[-1]["eval_loss"]
+    after = command("eval", "out/checkpoint-1", "--gpus", "cpu", "--data", "photos.jsonl").succeeded().json
+    assert after["eval_loss"] == pytest.approx(during)
+    command("train", "--output-dir", "out", "--resume", "--max-steps", 2).succeeded()
+    command("eval", "model", "--gpus", "cpu", "--data", "photos.jsonl").refused(
+        "photos.jsonl:1", "no vision tower"
+    )
