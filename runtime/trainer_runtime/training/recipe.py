@@ -10,6 +10,7 @@ from typing import Any
 
 from trainer_runtime.errors import UserError
 from trainer_runtime.program import Program
+from trainer_runtime.weights.adapter_fit import describe_lora
 from trainer_runtime.weights.cut_builds import layers_of_cut_build
 from trainer_runtime.weights.model_config import flatten_config
 
@@ -36,6 +37,7 @@ RECIPE_OPTIONS = (
 _FIXED = {
     "cut_to_layers": "was built with another --layers",
     "lora_r": "trains other tensors, with another --lora-r",
+    "lora_dropout": "had another --lora-dropout",
     "objective": "had another --objective",
     "beta": "had another --beta",
     "loss_type": "had another --loss-type",
@@ -48,6 +50,7 @@ _FIXED = {
 }
 _FINGERPRINTS = {
     "trained": "trains other tensors, by its --lora-target-modules, --freeze, --train-only or --train-mtp",
+    "lora_modules": "had another --lora-rank-pattern, --lora-alpha-pattern or --lora-trainable-token-indices",
     "model_fingerprint": "started from other weights",
     "model_checksum": "started from other weights",
     "adapter_fingerprint": "started from another --adapter, or from none",
@@ -67,6 +70,7 @@ def describe_build(program: Program) -> Recipe:
         "base_precision": "fp8" if any(group.scale for group in program.frozen) else "bf16",
         "cut_to_layers": layers_of_cut_build(program.model),
         "lora_r": program.model.lora_r,
+        **describe_lora(program.model),
         "trained": zlib.crc32(" ".join(trained).encode()),
         "config": json.loads(json.dumps(program.model.must_match)),
     }
