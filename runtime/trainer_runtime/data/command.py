@@ -32,16 +32,20 @@ DefaultRow = Callable[[str, tuple[str, ...], tuple[str, ...], DataOptions, str],
 
 
 def make_data_command(
-    spec_vocabulary: Callable[[str], int | None] = lambda model: None, *, default_row: DefaultRow
+    spec_vocabulary: Callable[[str], int | None] = lambda model: None,
+    *,
+    default_row: DefaultRow,
+    locate: Callable[[str], str] = str,
 ) -> click.Command:
     """Makes the `data` command.
 
     `spec_vocabulary` gives the vocabulary size of a MODEL that is a spec, and None for a checkpoint.
     `default_row` gives the row that `train` will use for a model, files, added tokens, options and objective.
+    `locate` gives the name under which MODEL's config and tokenizer are found.
     """
 
     @click.command("data", short_help="Show the tokens, the loss mask and the counts of data files.")
-    @click.argument("model")
+    @click.argument("model", callback=lambda _, __, name: locate(name))
     @click.argument("files", metavar="FILE...", nargs=-1, required=True)
     @click.option("--jsonl", is_flag=True, help="Print every document's input_ids and labels, one a line.")
     @click.option(
