@@ -20,25 +20,36 @@ from pathlib import Path
 import click
 import numpy as np
 import PIL.Image
-from tokenizers import Tokenizer, models
+from tokenizers import Tokenizer
 
 from trainer_runtime.data import DataOptions, load_corpus
 from trainer_runtime.system.cache import CACHE_VARIABLE
 from trainer_runtime.system.commands import run_command
+from trainer_runtime.weights.byte_tokenizer import byte_tokenizer_files
 
 SEQ_LEN = 16 * (1024 + 3)  # sixteen records with an image of a megapixel
-_TOKENS = ("vision_start", "image", "vision_end")
+_VISION_TOKENS = {
+    "vision_start_token_id": "<|vision_start|>",
+    "image_token_id": "<|image_pad|>",
+    "vision_end_token_id": "<|vision_end|>",
+}
 
 
-def write_side_files(folder: Path) -> None:
-    """Writes Qwen3.8's image processor, and a tokenizer that has only the tokens of images."""
-    tokenizer = Tokenizer(models.WordLevel({"?": 0}, unk_token="?"))
-    tokenizer.add_special_tokens([f"<|{name}|>" for name in _TOKENS])
+def write_side_files(folder: Path, patch_size: int = 16, merge_size: int = 2) -> Path:
+    """Writes an image processor, and a tokenizer of bytes, with which a chat's length is easy to choose."""
+    tokenizer = Tokenizer.from_buffer(byte_tokenizer_files()["tokenizer.json"])
+    tokenizer.add_special_tokens(["<|im_start|>", "<|im_end|>", *_VISION_TOKENS.values()])
     tokenizer.save(str(folder / "tokenizer.json"))
-    ids = {f"{name}_token_id": number for number, name in enumerate(_TOKENS, 1)}
-    (folder / "config.json").write_text(json.dumps(ids | {"vision_config": {"patch_size": 16}}))
-    processor = {"patch_size": 16, "size": {"shortest_edge": 2**16, "longest_edge": 2**24}}
-    (folder / "preprocessor_config.json").write_text(json.dumps(processor))
+    sizes = {"patch_size": patch_size, "merge_size": merge_size}
+    ids = {name: tokenizer.token_to_id(token) for name, token in _VISION_TOKENS.items()}
+    settings = {
+        "tokenizer_config.json": {"eos_token": "<|im_end|>"},
+        "config.json": ids | {"vision_config": sizes},
+        "preprocessor_config.json": sizes | {"size": {"shortest_edge": 1, "longest_edge": 2**24}},
+    }
+    for name, values in settings.items():
+        (folder / name).write_text(json.dumps(values))
+    return folder
 
 
 def write_photographs(folder: Path, count: int, size: tuple[int, int]) -> list[Path]:
@@ -55,7 +66,9 @@ def write_photographs(folder: Path, count: int, size: tuple[int, int]) -> list[P
 
 def measure(folder: Path, max_pixels: int | None) -> dict[str, float]:
     options, start = DataOptions(max_pixels=max_pixels), time.process_time()
-    corpus = load_corpus([folder / "chats.jsonl"], folder, seq_len=SEQ_LEN, vocab_size=4, options=options)
+    corpus = load_corpus(
+        [folder / "chats.jsonl"], folder, seq_len=SEQ_LEN, vocab_size=2**31 - 1, options=options
+    )
     figures = {"load_cpu_seconds": round(time.process_time() - start, 2)}
     epoch, started = corpus.pack(shuffle=False).epoch(), (time.perf_counter(), time.process_time())
     for position in range(rows := min(len(epoch), 4)):
@@ -76,10 +89,10 @@ def main(counts: tuple[int, ...], size: tuple[int, int], max_pixels: int | None)
     for count in counts:
         with tempfile.TemporaryDirectory() as scratch:
             os.environ[CACHE_VARIABLE], folder = scratch, Path(scratch)
-            write_side_files(folder)
+            config = json.loads((write_side_files(folder) / "config.json").read_text())
+            ids = [*(config[name] for name in _VISION_TOKENS), 0]
             chats = (
-                {"input_ids": [1, 2, 3, 0], "images": [path.name]}
-                for path in write_photographs(folder, count, size)
+                {"input_ids": ids, "images": [path.name]} for path in write_photographs(folder, count, size)
             )
             (folder / "chats.jsonl").write_text("\n".join(map(json.dumps, chats)))
             for cache in ("cold", "warm"):

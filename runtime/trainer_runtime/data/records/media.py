@@ -37,8 +37,8 @@ def untrained_medium(name: str) -> BadRecord:
 
 def without_tower() -> BadRecord:
     return BadRecord(
-        "it has an image, and the model has no vision tower",
-        "Name the folder or hub id of a model that has one, such as Qwen/Qwen3.5-4B.",
+        "it has an image, and the model has no vision tower, or no tokenizer for one",
+        "Name the folder or hub id of a model that has both, such as Qwen/Qwen3.5-4B.",
     )
 
 
