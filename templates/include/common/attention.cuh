@@ -168,11 +168,11 @@ struct QueryTile {
     return windows;
   }
 
-  // Writes the results of a warp's queries.
+  // The part of a warp's sums that is its result.
+  static constexpr int out_dim = Config::head_dim;
   template <int Rows>
-  TC_DEVICE void store(Matrix<bf16> out, Accumulator<Rows, Config::head_dim>& sum, int query,
-                       int tokens) const {
-    store_rows(out.at(query, head * Config::head_dim), sum, tokens - query);
+  static TC_DEVICE Accumulator<Rows, out_dim>& result(Accumulator<Rows, out_dim>& sum) {
+    return sum;
   }
 };
 

@@ -64,16 +64,16 @@ struct PatchTile : QueryTile<Config> {
     return windows;
   }
 
+  static constexpr int out_dim = Config::image_head_dim;
   template <int Rows>
-  TC_DEVICE void store(Matrix<bf16> out, Accumulator<Rows, Config::head_dim>& sum, int query,
-                       int tokens) const {
-    Accumulator<Rows, Config::image_head_dim> own;
+  static TC_DEVICE Accumulator<Rows, out_dim> result(const Accumulator<Rows, Config::head_dim>& sum) {
+    Accumulator<Rows, out_dim> own;
 #pragma unroll
     for (int i = 0; i < Rows / 16; ++i) {
 #pragma unroll
-      for (int j = 0; j < Config::image_head_dim / 2; ++j) own.at[i][j / 4][j % 4] = sum.at[i][j / 4][j % 4];
+      for (int j = 0; j < out_dim / 2; ++j) own.at[i][j / 4][j % 4] = sum.at[i][j / 4][j % 4];
     }
-    store_rows(out.at(query, this->head * Config::image_head_dim), own, tokens - query);
+    return own;
   }
 };
 

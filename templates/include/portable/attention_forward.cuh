@@ -52,7 +52,8 @@ TC_DEVICE void forward(Matrix<const bf16> q, Matrix<const bf16> k, Matrix<const 
     multiply_add<step_keys>(sum, to_operand(scores), shared.v.view());
   }
   softmax.finish(sum, logsumexp.row(tile.head) + query, tokens - query);
-  tile.store(out, sum, query, tokens);
+  auto&& result = Queries::result(sum);
+  store_rows(out.at(query, tile.head * Queries::out_dim), result, tokens - query);
 }
 
 }  // namespace tc::attention::portable

@@ -121,7 +121,8 @@ TC_DEVICE void forward(const CUtensorMap& q, const CUtensorMap& k, const CUtenso
     Accumulator<16, Config::head_dim> sum;
     block.consume(tile, warpgroup, Queries::template windows<16>(documents, query, tokens), softmax, sum);
     softmax.finish(sum, logsumexp.row(tile.head) + query, tokens - query);
-    tile.store(out, sum, query, tokens);
+    auto&& result = Queries::result(sum);
+    store_rows(out.at(query, tile.head * Queries::out_dim), result, tokens - query);
   };
   split_roles<Config, 24>([&] { block.produce(tile, q, k, v); }, consume);
 }

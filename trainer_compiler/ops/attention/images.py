@@ -70,6 +70,9 @@ class ImageAttention(Operator, name="image_attention"):
         (out,) = self.infer(inputs)
         return 4 * out.size * out.shape[0]
 
+    def padding_flops(self, inputs: Sequence[Type]) -> int:
+        return self.flops(inputs) * (-self.head_dim % HopperImageAttention.head_multiple) // self.head_dim
+
     def trial_window(
         self, inputs: Sequence[Tensor], outputs: Sequence[Tensor], first_tokens: FirstTokens
     ) -> Window:
