@@ -23,7 +23,8 @@ TC_DEVICE void rope_table(Positions positions, Matrix<float> table, int64_t toke
   const int64_t index = int64_t{blockIdx.x} * Config::threads + threadIdx.x, token = index / Config::pairs;
   const int pair = index % Config::pairs;
   if (token >= tokens) return;
-  const float angle = static_cast<float>(positions_for<Config>(positions, pair)[token]) * Config::frequency(pair);
+  const float position = positions_for<Config>(positions, pair)[token];
+  const float angle = position * Config::frequency(pair);
   // Angles pass 1e5, where only a double tells which part of a turn is left.
   double sine, cosine;
   sincospi(angle * kInversePi, &sine, &cosine);

@@ -45,8 +45,9 @@ struct Taps {
 };
 
 template <class Config>
-TC_DEVICE void add_positions(Matrix<bf16> x, const bf16* bias, Matrix<bf16> table, Matrix<int32_t> coordinates,
-                             Matrix<int32_t> extents, Matrix<bf16> out, int64_t tokens) {
+TC_DEVICE void add_positions(Matrix<bf16> x, const bf16* bias, Matrix<bf16> table,
+                             Matrix<int32_t> coordinates, Matrix<int32_t> extents, Matrix<bf16> out,
+                             int64_t tokens) {
   const auto biases = share_of<Config>(bias);
   for_each_group<Config>(tokens, {x}, [&](const Group<Config>& row, const auto& shares) {
     if (!row.exists) return;
@@ -66,7 +67,7 @@ template <class Config>
 TC_DEVICE void layer_norm(Matrix<bf16> x, const bf16* weight, const bf16* bias, Matrix<bf16> out,
                           int64_t tokens) {
   const auto weights = share_of<Config>(weight), biases = share_of<Config>(bias);
-  const auto ones = Share<Config>::of([](int vector, int) { return Team<Config>::holds(vector) ? 1.0f : 0.0f; });
+  const auto ones = Share<Config>::of([](int v, int) { return Team<Config>::holds(v) ? 1.0f : 0.0f; });
   for_each_group<Config>(tokens, {x}, [&](Group<Config> row, const auto& shares) {
     const Share<Config> centred = shares[0] + ones * -shares[0].mean_product(ones);
     const float scale = rsqrtf(centred.mean_product(centred) + Config::eps);
