@@ -6,7 +6,7 @@ from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
-from trainer_runtime.checkpoints.adapter_sources import with_adapter_tokenizer
+from trainer_runtime.checkpoints.adapter_sources import open_if_carrying, with_adapter_tokenizer
 from trainer_runtime.checkpoints.reader import Checkpoint
 from trainer_runtime.checkpoints.weight_sources import open_weights, side_folder, source_of
 from trainer_runtime.data.vocabulary import EndToken, find_new_tokens
@@ -78,7 +78,9 @@ class Origin:
             base_revision=folder.name if self.hub_id else None,  # a snapshot is named for its commit
             text_only_names=options.text_only_names,
         )
-        return AdaptedWeights(base, program.model, choices, fitting_adapter(program, options.adapter))
+        start = fitting_adapter(program, options.adapter)
+        kept = None if start else open_if_carrying(self.adapter_folder)
+        return AdaptedWeights(base, program.model, choices, start, kept)
 
     def describe_weights(self, program: Program, weights: Weights | None) -> Recipe:
         """The part of a recipe that the build and the starting weights decide."""
