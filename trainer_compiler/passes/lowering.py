@@ -10,7 +10,7 @@ from trainer_compiler.ir import Graph
 from trainer_compiler.ir.scope import Part
 from trainer_compiler.models import Definition
 from trainer_compiler.passes.autodiff import differentiate
-from trainer_compiler.passes.fp8 import scales_into_producer, to_fp8
+from trainer_compiler.passes.fp8 import round_backward, scales_into_producer, to_fp8
 from trainer_compiler.passes.fusion import AFTER_AUTODIFF, BEFORE_AUTODIFF, Fusion, Pattern, Price, fuse
 from trainer_compiler.passes.groups import Group, lay_out_groups
 from trainer_compiler.passes.narrow import drop_unread_outputs
@@ -76,7 +76,8 @@ def lower(
     sharded = shard(after["fuse"], groups, job.ranks)
     after["shard"] = training = sharded.graph
     if job.uses_fp8:
-        after["fp8"] = training = fused(to_fp8(sharded), [scales_into_producer])
+        training = round_backward(to_fp8(sharded), price) if job.precision == "fp8" else to_fp8(sharded)
+        after["fp8"] = training = fused(training, [scales_into_producer])
     after["optimizer"] = add_optimizer(training, model.losses, groups, job.ranks, job.accumulates)
 
     return Lowered(after, groups, fusions)
