@@ -8,7 +8,7 @@ from dataclasses import dataclass
 from trainer_compiler.ir import Builder, Graph, Node, Type, Value
 from trainer_compiler.ir.graph import Role
 from trainer_compiler.ir.scope import HEAD
-from trainer_compiler.ops.movement.transfers import AllGather, Fetch, ReduceScatter, Zeros
+from trainer_compiler.ops.movement.transfers import AllGather, ReduceScatter, Zeros
 from trainer_compiler.ops.movement.views import Pack, Unpack
 from trainer_compiler.ops.optimizer import RANK_TYPE, CastShard
 from trainer_compiler.passes.autodiff import gradient_name
@@ -35,7 +35,7 @@ def shard(graph: Graph, groups: Sequence[Group], ranks: int) -> Sharded:
     for group in groups:
         role: Role = "state" if group.policy.trained else "frozen"
         type = Type(group.policy.dtype, (group.size // group.shards(ranks),))
-        builder.input(group.weights_name, type, role, group.policy.arena(group.policy.state[0]))
+        builder.input(group.weights_name, type, role)
 
     outputs = dict(graph.outputs)
     gradients = {w: outputs.pop(gradient_name(w)) for w in slots if gradient_name(w) in outputs}
@@ -65,15 +65,9 @@ def shard(graph: Graph, groups: Sequence[Group], ranks: int) -> Sharded:
     )
 
 
-def own_shard(builder: Builder, group: Group) -> Value:
-    """This rank's part of the group's weights, on the GPU."""
-    flat = builder.inputs[group.weights_name]
-    return builder(Fetch(), flat, name=f"fetch_{group.name}") if flat.arena == "host" else flat
-
-
 def gather(builder: Builder, group: Group, dtype: DType, ranks: int) -> list[Value]:
     """Each slot's window of the group's weights, in `dtype`."""
-    flat = own_shard(builder, group)
+    flat = builder.inputs[group.weights_name]
     # Frozen weights that are whole and of the right dtype are read where they lie.
     if group.policy.trained or ranks > 1 or flat.dtype != dtype:
         flat = builder(CastShard(dtype, ranks), flat, builder.inputs["rank"], name=f"cast_{group.name}")
