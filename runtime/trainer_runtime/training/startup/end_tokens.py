@@ -1,11 +1,11 @@
-"""Decides at which tokens the trained model must stop, and refuses a run that could not teach it to."""
+"""Decides at which tokens the trained model must stop, and what a run needs to teach it that."""
 
 from __future__ import annotations
 
+import json
 import shlex
-from collections.abc import Sequence
+from collections.abc import Collection, Mapping, Sequence
 from contextlib import suppress
-from functools import partial
 from pathlib import Path
 
 import numpy as np
@@ -17,17 +17,15 @@ from trainer_runtime.data.problems import BadRecord
 from trainer_runtime.data.tokenizer import load_tokenizer, read_settings, text_settings
 from trainer_runtime.data.vocabulary import (
     EndToken,
-    edited_copy,
     find_end_token,
     read_tokenizer_files,
     with_eos,
 )
 from trainer_runtime.errors import UserError
-from trainer_runtime.hosting import is_main_process
 from trainer_runtime.program import Program
 from trainer_runtime.system.terminal_text import printable
-from trainer_runtime.training.logs.console import Console
-from trainer_runtime.weights.side_files import with_chat_templates
+from trainer_runtime.weights.adapter_names import EMBEDDING, HEAD, VOCABULARY, matrix_names, saved_name
+from trainer_runtime.weights.hub import SIDE_FILES, model_folder
 
 _LABELS_AT_ONCE = 1 << 22
 _HEAD, _GENERATION_CONFIG = "lm_head.weight", "generation_config.json"
@@ -46,79 +44,116 @@ def find_end_tokens(labels: np.ndarray, folder: Path | None, options: DataOption
     return () if after == before else (*tokens, *chosen)
 
 
+def base_folder(model: str) -> Path:
+    """A folder with the tokenizer and the configs of the model that `--model` names."""
+    return side_folder(model_folder(model, SIDE_FILES))
+
+
+def new_to_the_model(
+    tokens: Sequence[EndToken], folder: Path | None, base: Path, with_adapter: bool
+) -> list[EndToken]:
+    """The tokens at which the model has never learnt to stop. Its head cannot tell them from unused ones.
+
+    `folder` has the run's tokenizer, which may be that of an adapter that it starts from.
+    """
+    stops = _known_stops(folder, base, with_adapter) if tokens and folder else []
+    return [token for token in tokens if stops and token.id not in stops]
+
+
+def rows_for(
+    new: Sequence[EndToken], trained: Collection[str], rows: Mapping[str, Sequence[int]]
+) -> dict[str, tuple[int, ...]] | None:
+    """The rows with which an adapter could learn the `new` tokens, by module. None if it needs no more.
+
+    It already trains these `rows`, and the tensors that `trained` names.
+    """
+    embedding, head = (
+        not {matrix_names(it)[0], saved_name(f"{it}.weight")}.isdisjoint(trained) for it in VOCABULARY
+    )
+    ids = [token.id for token in new]
+    if head or {*ids} <= {*rows.get(HEAD, ())}:
+        return None
+    return {it: tuple(dict.fromkeys([*rows.get(it, ()), *ids])) for it in VOCABULARY[embedding:]}
+
+
+def closing_stop(folder: Path | None, options: DataOptions, model: str | Path | None) -> list[int]:
+    """The base's own eos, and then the tokens that end the answers in its place. Empty if there are none.
+
+    PEFT and the servers stop only where the base's settings say. So an adapter learns to write that eos next.
+    """
+    if not (folder and model and (folder / "tokenizer.json").exists()):
+        return []
+    base = base_folder(str(model))
+    own = base if (base / "tokenizer.json").exists() else folder
+    stops = _known_stops(own, base, with_adapter=True)
+    endings = _endings(with_eos(folder, options.eos_token), options)
+    new = [number for number in dict.fromkeys(endings) if number not in stops]
+    return [(_stops_in_peft(own, base) or stops)[0], *new] if new and stops else []
+
+
 def check_can_learn_to_stop(
     program: Program, tokens: Sequence[EndToken], folder: Path | None, options: DataOptions, base: Path | None
 ) -> None:
-    """Refuses to teach a new end token to a model whose head is frozen, as it is under LoRA.
-
-    A base model's head cannot tell such a token from the others that it never saw, so the token stays
-    unlikely. PEFT also generates with the settings of the `base`, which do not stop at it. `folder` has the
-    run's tokenizer, which may be that of an adapter that it starts from.
-    """
-    head = program.model.ties.get(_HEAD, _HEAD)
-    if not (tokens and folder and base) or any(tensor.name == head for tensor in program.trained_tensors):
+    """Refuses to teach a new end token to a build that leaves that token's row of the head frozen."""
+    model, trained = program.model, {tensor.name for tensor in program.trained_tensors}
+    if not (tokens and folder and base) or model.ties.get(_HEAD, _HEAD) in trained:
         return
-    tokenizer, base = load_tokenizer(folder), side_folder(base)
+    new = new_to_the_model(tokens, folder, side_folder(base), with_adapter=bool(model.lora))
+    if not model.lora and new:
+        raise _refusal(new[0], "leaves the head frozen", "Build it without freezing the head.")
+    if model.lora and (rows := rows_for(new, trained, model.lora.tokens)):
+        is_alike = rows.get(EMBEDDING) == rows[HEAD]
+        flag = ",".join(map(str, rows[HEAD])) if is_alike else shlex.quote(json.dumps(rows))
+        remedy = f"Build it with --lora-trainable-token-indices {flag}, as `trainer-compiler train` does."
+        raise _refusal(new[0], "leaves its row of the head frozen", remedy)
+
+
+def _refusal(token: EndToken, cause: str, remedy: str) -> UserError:
+    return UserError(
+        printable(
+            f"The answers end with {token.text}, at which this model has never learnt to stop, and this "
+            f"trainer {cause}. {remedy}"
+        )
+    )
+
+
+def _stops_in_peft(folder: Path, base: Path) -> list[int]:
+    """The tokens at which the base's settings end generation."""
+    named = (read_settings(base, _GENERATION_CONFIG) or text_settings(base)).get("eos_token_id")
+    return [
+        it for it in (named if isinstance(named, list) else [named]) if it in load_tokenizer(folder).stops
+    ]
+
+
+def _known_stops(folder: Path, base: Path, with_adapter: bool) -> list[int]:
+    tokenizer, in_peft = load_tokenizer(folder), _stops_in_peft(folder, base)
     generation = read_settings(base, _GENERATION_CONFIG)
-    named = (generation or text_settings(base)).get("eos_token_id")
-    in_peft = [it for it in (named if isinstance(named, list) else [named]) if it in tokenizer.stops]
     # A generation config that its publisher wrote outweighs the base's tokenizer. Without one, as in some of
     # Qwen's chat models, only the tokenizer knows how a turn ends. An adapter's own eos has been trained.
     is_written = bool(generation and in_peft) and not generation.get("_from_model_config")
-    goes_by_generation = program.model.adapters and is_written and _has_eos(base, tokenizer.answer_end)
-    stops = in_peft if goes_by_generation else [*tokenizer.answer_end, *tokenizer.stops]
-    if stops and (new := [token for token in tokens if token.id not in stops]):
-        raise _refusal(program, new, tokenizer.stops[stops[0]], folder, options)
-    for token in tokens if program.model.adapters else ():
-        if token.id not in in_peft:
-            Console(is_main_process()).warn(
-                f"PEFT generates with the base's settings, which do not stop at {printable(token.text)}. "
-                f"Pass eos_token_id={token.id} to `generate`, or serve the result of `export --merge`."
-            )
+    goes_by_generation = with_adapter and is_written and _has_eos(base, tokenizer.answer_end)
+    return in_peft if goes_by_generation else [*tokenizer.answer_end, *tokenizer.stops]
 
 
 def _has_eos(folder: Path, answer_end: list[int]) -> bool:
     return (folder / "tokenizer.json").exists() and load_tokenizer(folder).answer_end == answer_end
 
 
-def _refusal(
-    program: Program, tokens: Sequence[EndToken], eos: str, folder: Path, options: DataOptions
-) -> UserError:
-    """Says how to end the answers with the model's own `eos` in place of these tokens."""
-    new, steps, other_way = [token.text for token in tokens], [], "start from a chat model"
-    if tokens[0].id in load_tokenizer(folder).answer_end:
-        steps.append(f"pass --eos-token {shlex.quote(eos)}")
-        other_way = f"if it is a chat model, add {tokens[0].id} to eos_token_id in its {_GENERATION_CONFIG}"
-    elif options.eos_token in new:
-        steps.append("leave out --eos-token")
-    templates = mended = find_templates(folder, options.chat_template)
-    for text in new:
-        mended = {name: source.replace(text, eos) for name, source in mended.items()}
-    if mended != templates:
-        copy = shlex.quote(str(edited_copy(folder, partial(with_chat_templates, templates=mended))))
-        steps.append(f"pass --chat-template {copy}, which is the same template with that ending")
-    flag = "--lora-r" if program.model.adapters else "freezing the head"
-    return UserError(
-        printable(
-            f"The answers end with {new[0]}, at which this model has never learnt to stop, and a run that "
-            f"leaves the head frozen cannot teach it to. End them with its own {eos}: "
-            f"{' and '.join(steps) or 'write that in the chat template'}. "
-            f"Or {other_way}, or train without {flag}."
-        )
-    )
-
-
-def _trained_ending(labels: np.ndarray, folder: Path | None, options: DataOptions) -> EndToken | None:
-    """What the template ends a turn with, or else what ends a completion, if the data trains it."""
-    if not len(labels):  # plain text has none
-        return None
+def _endings(folder: Path | None, options: DataOptions) -> list[int]:
+    """What the template ends a turn with, and then what ends a completion."""
     tokenizer, closing = load_tokenizer(folder), None
     with suppress(UserError, BadRecord):  # a template that the data has not used
         templates = find_templates(folder, options.chat_template)
         closing = ChatRenderer(templates, tokenizer, options).closing_token()
-    texts = {number: token.content for number, token in tokenizer.added_tokens.items()}
-    for number in [it for it in texts if texts[it] == closing] + tokenizer.answer_end:
+    return [
+        it for it, token in tokenizer.added_tokens.items() if token.content == closing
+    ] + tokenizer.answer_end
+
+
+def _trained_ending(labels: np.ndarray, folder: Path | None, options: DataOptions) -> EndToken | None:
+    """The first of the endings that the data trains. Plain text has no labels, and so none."""
+    for number in _endings(folder, options) if len(labels) else ():
         starts = range(0, len(labels), _LABELS_AT_ONCE)
         if any(number in labels[start : start + _LABELS_AT_ONCE] for start in starts):
-            return EndToken(texts[number], number, ends_documents=False)
+            return EndToken(load_tokenizer(folder).added_tokens[number].content, number, ends_documents=False)
     return None
