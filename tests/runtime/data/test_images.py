@@ -1,6 +1,7 @@
 """From records with images to tokens, positions and pixels. transformers' processor is the oracle."""
 
 import base64
+import errno
 import gc
 import io
 import json
@@ -12,6 +13,7 @@ import threading
 import unicodedata
 import weakref
 import zlib
+from pathlib import Path
 from types import SimpleNamespace
 
 import numpy as np
@@ -376,6 +378,19 @@ def test_a_changed_image_is_seen_through_the_cache(read, tmp_path):
     assert read([*records, asking("Who?")], skip_bad_records=True).images is None
     path.write_bytes(original)
     assert read([*records, asking("Who?")], skip_bad_records=True).images
+
+
+def test_a_disk_that_fails_for_a_while_drops_no_record(read, monkeypatch):
+    def failing(path, *arguments, opened=Path.open, **keywords):
+        if path.name == "cat.png":
+            raise OSError(errno.EIO, "Input/output error")
+        return opened(path, *arguments, **keywords)
+
+    records = [about("cat.png"), asking("Who?")]
+    with monkeypatch.context() as patch, pytest.raises(UserError, match=r"Cannot read .*cat\.png"):
+        patch.setattr(Path, "open", failing)
+        read(records, skip_bad_records=True)
+    assert read(records, skip_bad_records=True).images
 
 
 def test_unchanged_images_are_not_checked_again_and_text_ignores_the_processor(read, tmp_path, monkeypatch):

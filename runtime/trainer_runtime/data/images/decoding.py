@@ -76,7 +76,7 @@ class Image:
         try:
             contents = _contents(self.source)
         except BadRecord as problem:
-            raise UserError(f"{problem.advice} It could be read when the data was checked.") from problem
+            raise UserError(f"Since the data was checked, {problem.cause}. {problem.advice}") from problem
         if hashlib.sha256(contents).digest() != self.digest:
             raise UserError(f"{_name(self.source)} has changed since the data was checked. Put it back.")
         size = self.columns * self.processor.side, self.rows * self.processor.side
@@ -105,6 +105,8 @@ def check_image(source: Source, processor: ImageProcessor) -> tuple[Image, list[
             if is_pointer
             else f"Save {name} as one of {', '.join(_FORMATS)}. Video is not trained on.",
         ) from None
+    except MemoryError:  # which says nothing about the file
+        raise
     except Exception as error:  # Pillow's decoders raise errors of many kinds
         raise BadRecord(
             "an image is damaged", f"Copy or download {name} again ({printable(str(error)[:200])})."
@@ -143,8 +145,10 @@ def _contents(source: Source) -> bytes:
             return bytes(source)
         with source.open("rb") as file:
             return file.read(size)
-    except OSError as error:
-        raise BadRecord("an image cannot be read", f"{_name(source)}: {error.strerror}.") from error
+    except PermissionError as error:
+        raise BadRecord("an image may not be read", f"Change the permissions of {_name(source)}.") from error
+    except OSError as error:  # it may pass, so the cache must not remember the record as a bad one
+        raise UserError(f"Cannot read {_name(source)}: {error.strerror}.") from error
 
 
 def _opened(contents: bytes) -> PIL.ImageFile.ImageFile:

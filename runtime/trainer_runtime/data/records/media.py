@@ -43,9 +43,10 @@ def without_tower() -> BadRecord:
 
 
 def count_mismatch(places: int, images: int) -> BadRecord:
+    as_text = " If '<image>' is meant as text, leave out the empty 'images'." * (not images)
     return BadRecord(
         "its images and their placeholders differ in number",
-        f"It has {counted(images, 'image')} and {counted(places, 'placeholder')}.",
+        f"It has {counted(images, 'image')} and {counted(places, 'placeholder')}.{as_text}",
     )
 
 
