@@ -2,6 +2,7 @@
 
 import io
 import logging
+import pickle
 import re
 import shutil
 import subprocess
@@ -13,8 +14,9 @@ import pyarrow
 import pyarrow.parquet
 import pytest
 
-from tests.support.corpora import documents, jsonl, load
+from tests.support.corpora import documents, jsonl, load, short_chat
 from tests.support.fake_hub import DATA_SET, serving
+from tests.support.photos import encoded, photo, write_image_tokenizer
 from tests.support.trainers import small_job, trainer, write_rows
 from trainer_runtime.data import load_corpus
 from trainer_runtime.data.formats import hub_data
@@ -477,3 +479,21 @@ def test_no_copy_of_a_held_out_document_is_trained_on(two_files):
     trained, held_out = map(words, load(f"{two_files[0]},weight=3", None).split(0.25))
     assert (len(trained), len(held_out)) == (45, 5) and not set(trained) & set(held_out)
     assert held_out == words(load(two_files[0], None).split(0.25)[1])
+
+
+def test_the_images_of_a_data_set_lie_in_a_column_or_are_downloaded_as_advised(hub, tmp_path):
+    from huggingface_hub import snapshot_download
+
+    picture, folder = encoded(photo(20, 30)), write_image_tokenizer(tmp_path / "model")
+    record = {"messages": short_chat(), "image": {"bytes": picture, "path": "gone.png"}}
+    pyarrow.parquet.write_table(pyarrow.Table.from_pylist([record]), table := io.BytesIO())
+    hub.push({"data/train-0.parquet": table.getvalue()})
+    expected = load(DATA_SET, folder).fingerprint
+
+    named = jsonl([record | {"image": "pictures/a.png"}]).encode()
+    hub.push({"data/train.jsonl": named, "pictures/a.png": picture})
+    with pytest.raises(UserError, match=f"hf download {DATA_SET} --repo-type dataset") as refusal:
+        load(DATA_SET, folder)
+    commit = re.search(r"--revision (\w+)", str(refusal.value))[1]
+    snapshot_download(DATA_SET, repo_type="dataset", revision=commit)
+    assert pickle.loads(pickle.dumps(load(DATA_SET, folder))).fingerprint == expected
