@@ -143,6 +143,7 @@ def load_corpus(
     targets_per_token: int | None = None,
     takes_images: bool = True,
     started_in: Path | None = None,
+    closing_stop: Sequence[int] = (),
 ) -> Corpus:
     """Reads files, folders, globs and hub ids. Without a tokenizer folder, text becomes its UTF-8 bytes.
 
@@ -154,6 +155,7 @@ def load_corpus(
     Records with more than `targets_per_token`, if that is given, are refused.
     Unless the trainer `takes_images`, a record with an image is a bad one. The paths of images
     may also be relative to the folder that a resumed run was `started_in`.
+    The first token of a `closing_stop` is also trained, after a last answer that ends with one of its others.
     """
     if not data:
         raise UserError("No data was named. Give --data a file, a folder, a glob or a hub id.")
@@ -168,7 +170,15 @@ def load_corpus(
         for source in sources:
             search.add(source)
         corpus = _tokenize(
-            search, tokenizer_folder, seq_len, vocab_size, options, pair_room, takes_images, started_in
+            search,
+            tokenizer_folder,
+            seq_len,
+            vocab_size,
+            options,
+            pair_room,
+            takes_images,
+            started_in,
+            closing_stop,
         )
         widest = corpus.index[corpus.index["width"].argmax()] if len(corpus.index) else None
         if widest is not None and targets_per_token and widest["width"] > targets_per_token:
@@ -195,9 +205,12 @@ def _tokenize(
     pair_room: int | None,
     takes_images: bool,
     started_in: Path | None,
+    closing_stop: Sequence[int],
 ) -> Corpus:
     files, paired = search.files, pair_room is not None
-    reader = DocumentReader(files, tokenizer_folder, vocab_size, options, paired)
+    reader = DocumentReader(
+        files, tokenizer_folder, vocab_size, options, paired, () if paired else closing_stop
+    )
     entry = cached_entry(reader.cache_key(), reader.read)
     noticed, images = entry.tallies, None
     if len(entry.image_ends) and tokenizer_folder:

@@ -44,8 +44,9 @@ class DocumentReader:
         vocab_size: int,
         options: DataOptions,
         paired: bool = False,
+        closing_stop: Sequence[int] = (),
     ) -> None:
-        self._files, self._folder = files, tokenizer_folder
+        self._files, self._folder, self._closing_stop = files, tokenizer_folder, closing_stop
         self._vocab_size, self._options, self._paired = vocab_size, options, paired
         self._templates = find_templates(tokenizer_folder, options.chat_template)
         self._versions = [_version(file.path) for file in files]
@@ -70,6 +71,7 @@ class DocumentReader:
             "vocabulary": self._vocab_size,
             "options": [options.chat_template_kwargs, options.train_on, options.skip_bad_records],
             "paired": self._paired,
+            **({"closing_stop": list(self._closing_stop)} if self._closing_stop else {}),
             "fields": options.data_fields,
             "split_special_tokens": options.split_special_tokens,
         }
@@ -90,7 +92,7 @@ class DocumentReader:
             item.record = record
             if item.images:
                 item.images = [as_reference(item.file, source) for source in item.images]
-            yield item.times(weight)
+            yield item.closed(self._closing_stop).times(weight)
         for file, version in zip(self._files, self._versions, strict=True):
             if _version(file.path) != version:  # the tokens would be cached under another content's key
                 raise UserError(

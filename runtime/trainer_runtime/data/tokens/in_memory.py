@@ -1,7 +1,7 @@
 """Tokenizes records that are given as Python objects, exactly as those of a data file."""
 
 import warnings
-from collections.abc import Iterable, Iterator
+from collections.abc import Iterable, Iterator, Sequence
 from dataclasses import replace
 from pathlib import Path
 from typing import Any
@@ -29,11 +29,17 @@ class RecordTokenizer:
     """Turns records into documents, in their order. With `paired`, each gives its chosen and its rejected."""
 
     def __init__(
-        self, tokenizer_folder: Path | None, vocab_size: int, options: DataOptions, paired: bool = False
+        self,
+        tokenizer_folder: Path | None,
+        vocab_size: int,
+        options: DataOptions,
+        paired: bool = False,
+        closing_stop: Sequence[int] = (),
     ) -> None:
         templates = find_templates(tokenizer_folder, options.chat_template)
         self._jobs = JobMaker(tokenizer_folder, templates, vocab_size, options)
         self._folder, self._options, self._paired = tokenizer_folder, options, paired
+        self._closing_stop = closing_stop
 
     def __call__(self, records: Iterable[Any]) -> list[dict[str, Any]]:
         """Refuses a record that a file would drop, since the caller counts on a document for it."""
@@ -48,7 +54,7 @@ class RecordTokenizer:
             elif item.continues:
                 documents[-1].tokens = np.append(documents[-1].tokens, item.tokens)
             else:
-                documents.append(item)
+                documents.append(item.closed(self._closing_stop))
         if any(document.images for document in documents):
             documents = list(self._with_checked_images(documents, remarks))
         for cause, number in remarks.items():

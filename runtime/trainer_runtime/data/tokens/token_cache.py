@@ -75,6 +75,18 @@ class Document:
         arrays = {name: getattr(self, name) for name in ("tokens", "labels", "weights", "target_ids")}
         return replace(self, **{name: it[places] for name, it in arrays.items() if it is not None})
 
+    def closed(self, closing_stop: Sequence[int]) -> "Document":
+        """The document with `closing_stop[0]` as one more target, if its last is one of the other tokens."""
+        if not closing_stop or self.labels is None or self.target_ids is not None:
+            return self
+        last = int(np.flatnonzero(self.labels != NO_TARGET).max(initial=0))
+        if not last or self.labels[last] not in closing_stop[1:] or (self.tokens[last:] < 0).any():
+            return self
+        longer = self.taking(np.append(np.arange(last + 1), last))
+        assert longer.labels is not None
+        longer.tokens[-1] = longer.labels[-1] = closing_stop[0]
+        return longer
+
     def times(self, weight: float) -> "Document":
         if weight == 1:
             return self

@@ -16,6 +16,7 @@ from trainer_runtime.system.json_files import Json
 from trainer_runtime.training.options import TrainingOptions
 from trainer_runtime.training.recipe import other_reading
 from trainer_runtime.training.request import Request
+from trainer_runtime.training.startup.end_tokens import closing_stop
 
 
 def read_training_data(
@@ -29,6 +30,9 @@ def read_training_data(
     to_read = earlier.get("tokens_needed") if checkpoint else needed
     commits = dict(earlier.get("data_commits", {}))  # data sets on the hub stay at the run's commits
     started_in = earlier.get("images_from", os.getcwd())
+    stop = earlier.get("closing_stop", [])
+    if program.model.lora and not (earlier and output.has_results()):
+        stop = closing_stop(tokenizer, request.data_options, request.model)
 
     def read(names: tuple[str, ...], **choices: Any) -> Corpus:
         try:
@@ -49,7 +53,7 @@ def read_training_data(
         commits.update(corpus.commits)  # two splits of one data set come from one commit
         return corpus
 
-    corpus, held_out = read(request.data, tokens_needed=to_read), None
+    corpus, held_out = read(request.data, tokens_needed=to_read, closing_stop=stop), None
     outgrown = to_read is not None and (needed is None or needed > max(to_read, corpus.index["length"].sum()))
     if corpus.streamed and outgrown:
         raise UserError(
@@ -60,7 +64,7 @@ def read_training_data(
         corpus, held_out = corpus.split(options.eval_fraction)
     elif options.eval_data:
         held_out = read(options.eval_data, held_out=True).noting_overlap(corpus)
-    reading: Json = {"data_commits": commits, "tokens_needed": to_read}
+    reading: Json = {"data_commits": commits, "tokens_needed": to_read, "closing_stop": stop}
     return corpus, held_out, reading | ({"images_from": started_in} if program.tower else {})
 
 
