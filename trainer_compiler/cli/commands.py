@@ -27,9 +27,12 @@ from trainer_compiler.spec import bundled_hardware, bundled_models, load_model
 from trainer_compiler.spec.model_sources import names_checkpoint
 from trainer_compiler.tuning.store import load_tuning
 from trainer_runtime import __version__
+from trainer_runtime.checkpoints.weight_sources import side_folder
 from trainer_runtime.cli import CONTEXT_SETTINGS, Folder, export
 from trainer_runtime.data.command import make_data_command
 from trainer_runtime.system.terminal_text import format_size
+from trainer_runtime.training.output_folder import trained_weights
+from trainer_runtime.weights.hub import is_local
 
 
 @click.group(context_settings=CONTEXT_SETTINGS)
@@ -88,6 +91,13 @@ def _spec_vocabulary(model: str) -> int | None:
     return None if names_checkpoint(model) else load_model(model).vocab_size
 
 
+def _with_tokenizer(model: str) -> str:
+    """The model's name or, for a run or a checkpoint, the folder in it that has the tokenizer."""
+    if not (names_checkpoint(model) and is_local(model)):
+        return model
+    return str(side_folder(trained_weights(Path(model).expanduser().absolute())))
+
+
 for command in (train, evaluate, export, report, tune):
     compiler.add_command(command)
-compiler.add_command(make_data_command(_spec_vocabulary, default_row=previewed_row))
+compiler.add_command(make_data_command(_spec_vocabulary, default_row=previewed_row, locate=_with_tokenizer))

@@ -95,6 +95,14 @@ def test_an_adapter_brings_its_own_rank_and_modules(command):
     assert loss("moved", "--adapter", "out/final") == pytest.approx(trained["eval_loss"])
 
 
+def test_data_reads_the_tokenizer_of_a_run_or_a_checkpoint(command):
+    write_source(write_tokenizer(Path("chat")), LLAMA | {"vocab_size": 416})
+    write_records(Path("chats.jsonl"), [{"messages": short_chat()}])
+    command("train", "chat", *TRAIN[2:]).succeeded()
+    models = "chat", "out", "out/checkpoint-1"
+    assert len({command("data", it, "chats.jsonl", "--jsonl").succeeded().stdout for it in models}) == 1
+
+
 def test_the_records_figures_never_replace_the_data(command):
     before = Path("chats.jsonl").read_bytes()
     flags = "--gpus", "cpu", "--data", "chats.jsonl", "--per-record", "./chats.jsonl"
