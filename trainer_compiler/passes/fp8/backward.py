@@ -9,10 +9,10 @@ from trainer_compiler.ir import Graph, Node, Value
 from trainer_compiler.ops.attention.fp8 import HEAD_DIM, Fp8AttentionGrad
 from trainer_compiler.ops.attention.operators import AttentionGrad
 from trainer_compiler.ops.fp8.compressed import STRIP
-from trainer_compiler.ops.fp8.head import RoundingMatmul
 from trainer_compiler.ops.matmul.epilogues import StoreWide, Swiglu, SwigluGrad
 from trainer_compiler.ops.matmul.layout import TN
 from trainer_compiler.ops.matmul.operator import Matmul
+from trainer_compiler.ops.matmul.rounding import RoundingMatmul
 from trainer_compiler.passes.fusion import Price
 
 

@@ -6,9 +6,9 @@ import pytest
 from harness.compare import relative_error
 from tests.compiler.ops.matmul.test_scaling import WIDE
 from tests.support.operators import check_operator, normal, on_both_backends
-from trainer_compiler.ops.fp8.head import RoundingMatmul
 from trainer_compiler.ops.matmul.epilogues import StoreWide
 from trainer_compiler.ops.matmul.layout import TN
+from trainer_compiler.ops.matmul.rounding import RoundingMatmul
 
 
 @on_both_backends
