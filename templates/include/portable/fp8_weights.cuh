@@ -13,8 +13,12 @@ TC_DEVICE uint32_t mix(uint32_t word) {
   return word ^ word >> 16;
 }
 
-// The fraction bits of about 2^(draw / 2^16), for a draw of 16 bits.
-TC_DEVICE uint32_t stretch_bits(uint32_t draw) { return draw * (43008 + (22528 * draw >> 16)) >> 9; }
+// The fraction bits of about 2^(draw / 2^16), for this update's draw of 16 bits.
+TC_DEVICE uint32_t stretch_bits(const double* settings, const int64_t* seed, uint32_t salt) {
+  const uint32_t step = reinterpret_cast<const Settings*>(settings)->step;
+  const uint32_t draw = mix(mix(mix(mix(*seed) + (*seed >> 32)) + step) + salt) >> 16;
+  return draw * (43008 + (22528 * draw >> 16)) >> 9;
+}
 
 // The elements of this rank's shard that one of the group's scales covers. A row of the grid takes a scale.
 template <class Config>
@@ -59,9 +63,8 @@ TC_DEVICE void quantise_shard(const Stored* shard, const int32_t* rank, const fl
   for (int i = lane_index(); i < Config::ranks; i += kWarpSize) {
     largest = max(largest, __float_as_uint(scales[i * Config::experts + span.index]));
   }
-  const uint32_t step = reinterpret_cast<const Settings*>(settings)->step;
-  const uint32_t key = mix(mix(mix(mix(*seed) + (*seed >> 32)) + step) + salt);
-  const float scale = __uint_as_float(__reduce_max_sync(kAllLanes, largest) | stretch_bits(key >> 16));
+  const uint32_t stretch = stretch_bits(settings, seed, salt);
+  const float scale = __uint_as_float(__reduce_max_sync(kAllLanes, largest) | stretch);
   const int64_t own = (int64_t{blockIdx.x} * Config::threads + threadIdx.x) * Config::elements;
   if (own == 0) group_scales[span.index] = scale;
 

@@ -92,10 +92,9 @@ class QuantiseShard(_OnShard, name="quantise_shard"):
 
     def reference(self, inputs: Sequence[np.ndarray]) -> Sequence[np.ndarray]:
         shard, (rank,), scales, settings, (seed,) = inputs
-        key = 0
-        for word in (int(seed), int(seed) >> 32, int(settings[SETTINGS.index("step")]), self.salt):
-            key = _mix(key + word)
-        scales = (scales.reshape(-1, self.experts).max(axis=0) * _stretch(key >> 16)).astype(np.float32)
+        scales = (scales.reshape(-1, self.experts).max(axis=0) * stretch(settings, seed, self.salt)).astype(
+            np.float32
+        )
         spans = zip(self.spans(shard.astype(np.float32), rank), scales, strict=True)
         slots = np.full((self.ranks, shard.size), np.nan, np.float32)
         slots[int(rank) % self.ranks] = rounded(
@@ -120,8 +119,12 @@ def _mix(word: int) -> int:
     return word ^ word >> 16
 
 
-def _stretch(draw: int) -> float:
+def stretch(settings: np.ndarray, seed: int, salt: int) -> float:
     """About 2^(draw / 2^16), under which rounding favours no value. In integers, so that a GPU agrees."""
+    key = 0
+    for word in (int(seed), int(seed) >> 32, int(settings[SETTINGS.index("step")]), salt):
+        key = _mix(key + word)
+    draw = key >> 16
     return 1 + (draw * (43008 + (22528 * draw >> 16)) >> 9) / 2**23
 
 

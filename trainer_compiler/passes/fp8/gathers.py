@@ -4,7 +4,8 @@ from __future__ import annotations
 
 import zlib
 
-from trainer_compiler.ir import Builder, Value
+from trainer_compiler.ir import Builder, Node, Value
+from trainer_compiler.ops.fp8.requantise import Requantise
 from trainer_compiler.ops.fp8.weights import SEED_TYPE, QuantiseShard, ShardScale
 from trainer_compiler.ops.movement.transfers import AllGather
 from trainer_compiler.ops.optimizer import SETTINGS_TYPE
@@ -29,3 +30,16 @@ def gather_fp8(builder: Builder, group: Group, ranks: int) -> tuple[list[Value],
         quantise, *own, scales, *draw, name=f"cast_fp8_{group.name}", roles=[None, "scale"]
     )
     return all_gather(builder, group, flat, ranks, f"gather_fp8_{group.name}"), scale
+
+
+def requantise(builder: Builder, widening: Node, experts: int) -> tuple[list[Value], Value]:
+    """Likewise for one matrix of an FP8 checkpoint, from the values and scales that `widening` reads."""
+    (weight,), draw = (
+        widening.outputs,
+        (builder.port("settings", SETTINGS_TYPE), builder.port("seed", SEED_TYPE)),
+    )
+    operator = Requantise(experts, salt=zlib.crc32(weight.name.encode()))
+    copy, scale = builder.apply(
+        operator, *widening.inputs, *draw, name=f"{weight.label}_fp8", roles=[None, "scale"]
+    )
+    return [copy], scale

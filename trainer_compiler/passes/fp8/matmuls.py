@@ -12,6 +12,7 @@ from dataclasses import replace
 
 from trainer_compiler.ir import Builder, Graph, Node, Operator, Type, Value, require
 from trainer_compiler.ir.graph import Role
+from trainer_compiler.ops.dequantise import Dequantise
 from trainer_compiler.ops.fp8.quantise import Quantise, Transpose
 from trainer_compiler.ops.fp8.scales import Along, Scales
 from trainer_compiler.ops.matmul.layout import NT
@@ -20,7 +21,7 @@ from trainer_compiler.ops.matmul.scaling import Scaling
 from trainer_compiler.ops.pointwise import Pointwise
 from trainer_compiler.ops.routing.dispatch import Dispatch
 from trainer_compiler.ops.routing.fp8_dispatch import DispatchQuantise, DispatchScales
-from trainer_compiler.passes.fp8.gathers import gather_fp8
+from trainer_compiler.passes.fp8.gathers import gather_fp8, requantise
 from trainer_compiler.passes.groups import Group
 from trainer_compiler.passes.shard import Sharded
 
@@ -32,6 +33,9 @@ def to_fp8(sharded: Sharded) -> Graph:
     """Converts matmuls to fp8. Each group's policy says whether its own change, and in which passes."""
     graph = sharded.graph
     slots = {window: slot for window, slot in sharded.windows.items() if slot[0].policy.fp8}
+    widened = {node.outputs[0]: node for node in graph.nodes if isinstance(node.operator, Dequantise)}
+    # A matrix of an FP8 checkpoint goes by the policy of its scales.
+    slots |= {it: slots.pop(node.inputs[1]) for it, node in widened.items() if node.inputs[1] in slots}
     gradients = (value for value, (group, _) in sharded.gradients.items() if group.policy.fp8)
     of_weights = {node for gradient in gradients for node in _matmuls_summed_into(graph, gradient)}
     with_weights = {node: slot for window, slot in slots.items() for node in graph.consumers[window]}
@@ -98,10 +102,11 @@ class _Copies:
         self._wanted: dict[Value, set[Along]] = defaultdict(set)
         self._wanted_scales: dict[Value, set[Along]] = defaultdict(set)
         self._scales: dict[tuple[Value, Along], Value] = {}
-        self._gathered: dict[tuple[str, str], tuple[list[Value], Value]] = {}  # by block and group
+        self._gathered: dict[tuple[str, str] | Node, tuple[list[Value], Value]] = {}  # by block and group
+        self._producers = sharded.graph.producers
         self._transposed: dict[Value, Value] = {}
         for group in sharded.groups:
-            if group.policy.dtype == "e4m3":
+            if group.policy.dtype == "e4m3" and group.policy.fp8:
                 self.builder.input(group.scale_name, Type("f32", (group.experts,)), "frozen")
 
     def want(self, value: Value, way: Along) -> None:
@@ -131,12 +136,18 @@ class _Copies:
 
     def of_weight(self, matmul: Node, slot: _Slot) -> _Copy:
         """The weight's copy. An input gradient sums down its columns, and so takes it transposed."""
-        (group, index), key = slot, (matmul.block, slot[0].name)
+        (group, index), source = slot, self._producers[matmul.operands["b"]]
+        is_widened = isinstance(source.operator, Dequantise)
+        key = source if is_widened else (matmul.block, group.name)
         if key not in self._gathered:
             with self.builder.within(matmul.scope.at("weights"), matmul.phase):
-                self._gathered[key] = gather_fp8(self.builder, group, group.shards(self._ranks))
+                self._gathered[key] = (
+                    requantise(self.builder, source, group.experts)
+                    if is_widened
+                    else gather_fp8(self.builder, group, group.shards(self._ranks))
+                )
         windows, scale = self._gathered[key]
-        values = windows[index]
+        values = windows[0 if is_widened else index]
         if matmul.phase == "forward":
             return values, scale
         if values not in self._transposed:
