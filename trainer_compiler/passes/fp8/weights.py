@@ -36,6 +36,7 @@ def _is_forward_in_fp8(parameter: Parameter, job: JobSpec) -> bool:
     layer, layers = parameter.scope.layer, len(job.model.layer_types)
     if job.precision != "fp8" or layer is None:
         return False
-    ends = min(_MOST_END_LAYERS, layers // _LAYERS_PER_END_LAYER)
-    is_sensitive = parameter.rows[0].source.tag == "attention" or not ends <= layer < layers - ends
+    first = min(_MOST_END_LAYERS, layers // _LAYERS_PER_END_LAYER)
+    last = (first + 1) // 2
+    is_sensitive = parameter.rows[0].source.tag == "attention" or not first <= layer < layers - last
     return job.has_fp8_base or not is_sensitive
