@@ -124,8 +124,10 @@ class JobSpec:
 
     @property
     def has_fp8_base(self) -> bool:
-        """Whether the layers' frozen matrices exist only in E4M3, so that evaluation takes them too."""
-        return self.base_precision == "fp8"
+        """Whether the layers' frozen matrices are rounded to E4M3 as they are loaded, for evaluation too."""
+        return (
+            self.base_precision == "fp8" and self.model.unquantised is None
+        )  # an FP8 checkpoint's stay exact
 
     @property
     def gpus(self) -> str:
@@ -179,7 +181,7 @@ def make_job(
         )
     if precision:
         _check_precision(precision, hardware)
-    _check_base_precision(base_precision, precision, lora_r)
+    _check_base_precision(base_precision, precision, lora_r, model)
     most = min(MOST_SHARING, LONGEST_SEQ_LEN // seq_len)
     if not 1 <= share_prefixes <= most:
         raise UserError(
@@ -262,14 +264,16 @@ def _check_precision(precision: Precision, hardware: HardwareSpec) -> None:
         )
 
 
-def _check_base_precision(base: BasePrecision, precision: Precision | None, lora_r: int | None) -> None:
+def _check_base_precision(
+    base: BasePrecision, precision: Precision | None, lora_r: int | None, model: ModelSpec
+) -> None:
     if base not in BASE_PRECISIONS:
         raise UserError(f"--base-precision takes one of {', '.join(BASE_PRECISIONS)}, not {base!r}.")
     if base == "fp8" and lora_r is None:
         raise UserError(
             "--base-precision fp8 is for the frozen base of an adapter. Drop it, or add --lora-r."
         )
-    if base == "fp8" and precision != "fp8":
+    if base == "fp8" and precision != "fp8" and model.unquantised is None:
         raise UserError("--base-precision fp8 leaves no weights in bf16. Drop it, or pass --precision fp8.")
 
 

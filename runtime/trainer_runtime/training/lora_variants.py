@@ -1,23 +1,29 @@
-"""Other trainers' flags for LoRA that a package cannot honour. Each is refused by name."""
+"""Other trainers' flags for LoRA that a package does not honour. Each is answered by name."""
 
 from __future__ import annotations
+
+from collections.abc import Callable
 
 import click
 
 from trainer_runtime.errors import UserError
+from trainer_runtime.hosting import is_main_process
 from trainer_runtime.system.flags import Decorator, Number, together
-
-_SMALLER_BASE = (
-    "For a base of half the size, at a higher loss, build with --precision fp8 --base-precision fp8."
-)
+from trainer_runtime.training.logs.console import Console
 
 
-def _refused(flag: str, what: str, remedy: str) -> Decorator:
-    def refuse(ctx: click.Context, param: click.Parameter, value: bool) -> None:
-        if value:
-            raise UserError(f"{flag}: this trainer does not have {what}. {remedy}")
+def _refuse_dora(ctx: click.Context, param: click.Parameter, value: bool) -> None:
+    if value:
+        raise UserError("--use-dora: this trainer does not have DoRA. Leave it out, for plain LoRA.")
 
-    return click.option(flag, is_flag=True, hidden=True, expose_value=False, callback=refuse)
+
+def _note_unquantised(ctx: click.Context, param: click.Parameter, value: bool) -> None:
+    if value:
+        Console(is_main_process()).say(f"{param.opts[0]}: the run trains over the unquantised base.")
+
+
+def _switch(flag: str, callback: Callable[[click.Context, click.Parameter, bool], None]) -> Decorator:
+    return click.option(flag, is_flag=True, hidden=True, expose_value=False, callback=callback)
 
 
 def _check_dropout(ctx: click.Context, param: click.Parameter, value: float | None) -> None:
@@ -30,9 +36,9 @@ def _check_dropout(ctx: click.Context, param: click.Parameter, value: float | No
 
 
 refusing_lora_variants = together(
-    _refused("--use-dora", "DoRA", "Leave it out, for plain LoRA."),
-    _refused("--load-in-4bit", "4-bit bases (QLoRA)", _SMALLER_BASE),
-    _refused("--load-in-8bit", "int8 bases", _SMALLER_BASE),
+    _switch("--use-dora", _refuse_dora),
+    _switch("--load-in-4bit", _note_unquantised),
+    _switch("--load-in-8bit", _note_unquantised),
 )
 checking_dropout = click.option(
     "--lora-dropout", type=Number(min=0), hidden=True, expose_value=False, callback=_check_dropout
