@@ -127,7 +127,7 @@ def test_experts_take_e4m3_rows_straight_from_the_tokens_and_the_router_stays_in
     assert {it.inputs[0].dtype for it in of_router} == {"bf16"}
     computes = [item for item in program.entries["micro_step"] if isinstance(item, Compute)]
     assert "dispatch" not in {compute.operator for compute in computes}
-    rows = grouped[0][0].inputs[0].shape[0]
+    rows = grouped[0][0].outputs[0].shape[0]
     scanned = [it for it in computes if it.operator == "scales" and it.inputs[0].shape[0] == rows]
     assert bool(scanned) == (gpus == "8xB200")  # on Hopper the epilogues find them
 
