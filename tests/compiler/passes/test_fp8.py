@@ -80,10 +80,10 @@ def test_which_matmuls_are_in_fp8_and_what_is_gathered(precision):
 @pytest.mark.parametrize(
     ("model", "flags", "whole_in_bf16"),
     [
-        ("qwen3.8-27b", {}, [0, 1, 2, 3, 60, 61, 62, 63]),
-        ("qwen3.5-0.8b", {}, [0, 1, 2, 21, 22, 23]),
+        ("qwen3.8-27b", {}, [0, 1, 2, 3, 62, 63]),
+        ("qwen3.5-0.8b", {}, [0, 1, 2, 22, 23]),
         ("qwen3.5-0.8b", {"layers": 6}, []),
-        ("qwen3.8-27b", {"lora_r": 32}, [0, 1, 2, 3, 60, 61, 62, 63]),
+        ("qwen3.8-27b", {"lora_r": 32}, [0, 1, 2, 3, 62, 63]),
         ("qwen3.8-27b", FP8_BASE, []),
     ],
     ids=str,
