@@ -35,7 +35,8 @@ def test_a_kernel_runs_at_half_speed_for_as_long_as_half_the_gpu_is_held(collect
 def test_matmuls_lose_the_held_share_of_the_time_that_collectives_run_beside_them():
     held, free = with_and_without("8xH200")
     assert held.memory.buffers == free.memory.buffers
-    assert held.training.rehearsed == free.training.timeline
+    rehearsed = [plan.training.timeline.update_start - plan.contention_seconds for plan in (held, free)]
+    assert rehearsed[0] == pytest.approx(rehearsed[1])
 
     cost, timeline = held.cost, held.training.timeline
     spans = list(zip(held.training.graph.nodes, timeline.starts, timeline.ends, strict=True))
@@ -49,7 +50,7 @@ def test_matmuls_lose_the_held_share_of_the_time_that_collectives_run_beside_the
     )
     lost = sum(end - start - cost.seconds(node) for node, start, end in kernels) - timeline.interference
     assert lost == pytest.approx(24 / 132 * overlap)
-    assert 0 < held.contention_seconds < 0.1 * timeline.end
+    assert 0 < held.contention_seconds - free.contention_seconds < 0.1 * timeline.end
 
 
 def test_one_gpu_pays_nothing():

@@ -108,6 +108,10 @@ class Implementation(Generic[Op]):
         """Scratch buffers for the planner to place. They hold garbage when the calls begin."""
         return ()
 
+    def efficiency(self) -> float:
+        """The share of the hardware spec's rate for its arithmetic that it reaches at these sizes."""
+        return 1.0
+
     def extra_traffic(self) -> int:
         """Bytes that its further kernels move, beyond the operator's own."""
         return 0
