@@ -11,8 +11,9 @@ class BudgetCurve extends Chart {
       // Null stands for as much as the plan can use.
       const host = host_memory === null ? " and ample host memory" : "";
       const flag = host_memory ? ` --host-memory ${size(host_memory).replace(" ", "")}` : host;
-      return points.map(({ memory_budget: budget, predicted_tokens_per_second: speed }) => {
-        const title = `Predicted with --memory-budget ${size(budget).replace(" ", "")}${flag}`;
+      return points.map(({ memory_budget: budget, predicted_tokens_per_second: speed, estimated }) => {
+        const verb = estimated ? "Estimated" : "Predicted";
+        const title = `${verb} with --memory-budget ${size(budget).replace(" ", "")}${flag}`;
         return point(budget, speed, index ? "park" : "keep", title);
       });
     });

@@ -11,6 +11,7 @@ from typing import Any
 
 import numpy as np
 
+from trainer_compiler.cli.auto_host import missing_bytes
 from trainer_compiler.cli.build_options import AUTO, job_from_keywords
 from trainer_compiler.spec import JobSpec
 from trainer_compiler.spec.job import LONGEST_SEQ_LEN
@@ -148,6 +149,9 @@ def _choose_row(job: JobSpec, data: RunData) -> tuple[int, str]:
         batch = _rounded_up(np.sort(chats)[-most_documents:].sum())
         choices.append((batch, f"so that it holds any {most_documents} of the pairs"))
     seq_len, reason = max(choices, key=lambda choice: choice[0])
+    shortest = max(_TEXT_CONTEXT, *(tokens for tokens, _ in choices[1:]))
+    while seq_len > shortest and missing_bytes(replace(job, seq_len=seq_len + -seq_len % job.row_multiple)):
+        seq_len, reason = max(seq_len // 2, shortest), "as a longer row would crowd the GPU's memory"
     if longest_chat > most:
         reason = f"the most that it chooses, though the longest {unit} has {longest_chat:,} tokens"
     return min(seq_len + -seq_len % job.row_multiple, most - most % job.row_multiple), reason

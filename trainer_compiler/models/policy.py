@@ -1,11 +1,11 @@
-"""How a group of weights is held: whether it is trained, and its dtype and place between steps."""
+"""How a group of weights is held: whether it is trained, and its dtype and sharding between steps."""
 
 from __future__ import annotations
 
 from dataclasses import dataclass
 
 from trainer_compiler.ir import require
-from trainer_runtime.tensor import Arena, DType
+from trainer_runtime.tensor import DType
 
 
 @dataclass(frozen=True)
@@ -15,7 +15,6 @@ class Policy:
     sharded: bool = True  # otherwise every rank holds all of it, and nothing is gathered
     fp8: bool = False  # the backward pass's matmuls take an E4M3 copy, for which the group has one scale
     fp8_forward: bool = False  # and so do the forward pass's
-    in_host: tuple[str, ...] = ()  # those of `state` that lie in the host arena, and are fetched to be used
 
     def __post_init__(self) -> None:
         is_master = self.dtype == "f32" and self.sharded
@@ -25,9 +24,6 @@ class Policy:
     def state(self) -> tuple[str, ...]:
         """The names of the flat buffers that last from update to update. The weights come first."""
         return ("master", "first_moment", "second_moment") if self.trained else ("frozen",)
-
-    def arena(self, state: str) -> Arena:
-        return "host" if state in self.in_host else "device"
 
 
 TRAINED = Policy()

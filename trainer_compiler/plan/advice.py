@@ -14,6 +14,7 @@ from functools import cache
 from itertools import islice
 from typing import Any, NamedTuple
 
+from trainer_compiler.passes.trainable import define_trainable
 from trainer_compiler.plan.amounts import as_flag, rounded_up
 from trainer_compiler.plan.choose.estimator import MOST_LAUNCHES, Estimator
 from trainer_compiler.plan.choose.strategy import Strategy
@@ -27,6 +28,7 @@ from trainer_runtime.system.terminal_text import format_size
 _MOST_ADVISED_RANKS = 512
 _USUAL_LORA_R, _SMALL_LORA_R = 32, 8
 _SHORT_ROW = 2048
+_HOST_FOR_FROZEN = 1.25  # of their size, which leaves room for state and activations
 _FP8_BASE = "--base-precision fp8"
 _FP8_BASE_COST = " An fp8 base costs loss: on SmolLM2-135M, a sixth of what the adapter gained."
 
@@ -59,6 +61,7 @@ def refusal(planner: Planner) -> UserError:
             flags[:0] = [f"--memory-budget {as_flag(min(rounded_up(peak, 4), most))}"] * (peak <= most)
         budget = format_size(job.memory_budget)
         fault = f"does not fit: its smallest plan needs {needed} a rank, and the budget is {budget}"
+        fault += f", with {format_size(job.host_memory)} of host memory" * (job.host_memory > 0)
     else:
         launches = planner.estimator.solver(Strategy(planner.estimator.tilings[0])).problem.launches
         fault = f"would launch {launches:,} kernels a step, and a build takes at most {MOST_LAUNCHES:,}"
@@ -158,10 +161,16 @@ def _shared_rows(job: JobSpec) -> Iterator[Change]:
 
 
 def _more_host_memory(job: JobSpec) -> Iterator[Change]:
-    most = 0 if job.hardware.is_cpu else job.hardware.host_bytes
-    for amount in (min(most, rounded_up(most >> halvings, 2)) for halvings in reversed(range(8))):
-        if amount > job.host_memory:
-            yield Change(f"--host-memory {as_flag(amount)}", {"host_memory": amount})
+    """Each is about 3% more than the one before, up to a usual node's or to room for a frozen model."""
+    if job.hardware.is_cpu:
+        return
+    model = define_trainable(job)
+    frozen = sum(it.value.type.nbytes for it in model.parameters if not it.policy.trained)
+    most = max(job.hardware.host_bytes, rounded_up(round(_HOST_FOR_FROZEN * frozen / job.ranks), 2))
+    amount = max(job.host_memory, most >> 12)
+    while amount < most:
+        amount = min(most, rounded_up(amount * 103 // 100, 2))
+        yield Change(f"--host-memory {as_flag(amount)}", {"host_memory": amount})
 
 
 def _plain(flags: str, field: str, value: Any) -> Remedy:

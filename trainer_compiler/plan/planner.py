@@ -5,15 +5,11 @@ from __future__ import annotations
 import math
 import sys
 from dataclasses import replace
-from functools import cache, cached_property
+from functools import cached_property
 
-from trainer_compiler.models import Definition
-from trainer_compiler.passes.lowering import Lowered
-from trainer_compiler.plan.choose.activations import Activations
 from trainer_compiler.plan.choose.estimator import WORTHWHILE, Estimator
-from trainer_compiler.plan.choose.placement import shard_frozen
 from trainer_compiler.plan.choose.solver import Solution
-from trainer_compiler.plan.choose.strategy import Strategy, Tiling
+from trainer_compiler.plan.choose.strategy import Strategy
 from trainer_compiler.plan.plan import Plan
 from trainer_compiler.plan.schedule import schedule
 from trainer_compiler.spec import JobSpec
@@ -28,7 +24,6 @@ class Planner:
     def __init__(self, job: JobSpec, estimator: Estimator | None = None) -> None:
         """`estimator` may be that of a job which differs only in its limits on memory."""
         self.job, self.estimator = job, estimator or Estimator(job)
-        self._lowered = cache(self._lower)
 
     def fastest(self) -> Plan | None:
         """The fastest plan within the job's limits, or None if there is none.
@@ -64,7 +59,7 @@ class Planner:
 
     def unroll(self, strategy: Strategy, solution: Solution) -> Plan:
         """Lowers the whole model, carries out the solver's choices, and schedules the result."""
-        model, lowered, activations = self._lowered(strategy.tiling, strategy.shards_frozen)
+        model, lowered, activations = self.estimator.whole(strategy.tiling, strategy.shards_frozen)
         choices = activations.named(solution.choices)
         graph = activations.apply(choices, solution.placement.inputs)
         training = schedule(graph, self.estimator.cost, strategy.prefetch_depth)
@@ -115,11 +110,6 @@ class Planner:
     def _faster(self, *plans: Plan | None) -> Plan | None:
         handicap = self.estimator.handicap
         return min(filter(None, plans), key=lambda it: handicap(it.strategy) * it.step_seconds, default=None)
-
-    def _lower(self, tiling: Tiling, shards_frozen: bool) -> tuple[Definition, Lowered, Activations]:
-        model = shard_frozen(self.estimator.model) if shards_frozen else self.estimator.model
-        lowered = tiling.lower(model, self.job)
-        return model, lowered, Activations(lowered.training, self.estimator.cost)
 
 
 def _is_cheaper(solution: Solution | None, plan: Plan | None) -> bool:

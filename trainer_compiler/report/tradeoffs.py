@@ -1,19 +1,28 @@
-"""What other amounts of memory, on the GPU and on the host, would buy, by the solver's estimates."""
+"""What other amounts of memory, on the GPU and on the host, would buy.
+
+Each figure is the plan that a build with those limits gets. Only where such plans would take many times as
+long as the build does the solver's estimate stand in, and the point then says so.
+"""
 
 from __future__ import annotations
 
 from collections.abc import Iterable
+from dataclasses import replace
 
 from trainer_compiler.plan.amounts import rounded_up
 from trainer_compiler.plan.choose.solver import Solution
-from trainer_compiler.plan.choose.strategy import Strategy
 from trainer_compiler.plan.plan import Plan
+from trainer_compiler.plan.planner import Planner
 from trainer_compiler.report import Report, Row
 
 # Where a curve's points lie between its least and its greatest budget. It bends most at the low end.
-SPACING = (0, 0.12, 0.4, 1)
+SPACING, SPARSE_SPACING = (0, 0.12, 0.4, 1), (0, 1)
+# By the nodes in its step: a larger job gets one sparse curve, and a yet larger one gets estimates.
+MOST_NODES_FOR_DETAIL, MOST_NODES_FOR_PLANS = 1000, 4500
 # More memory is advised, or drawn, only if it saves this share of the step.
 WORTH_ADVISING = 0.005
+# A budget within this multiple of the least is the low end of a sparse curve.
+_NEAR = 1.05
 # For what packing wastes.
 _CLEARANCE = 1.025
 # A job that needs less than this share of its budget has no choice to make.
@@ -30,7 +39,7 @@ def tradeoffs(plan: Plan, also_at: Iterable[int] = ()) -> Report:
     curves, advice = [{"host_memory": job.host_memory, "points": own}], None
     if not job.hardware.is_cpu and (usual := job.hardware.host_bytes) > job.host_memory:
         advice = _with_more_host_memory(plan, usual)
-        if points := _curve_above(plan, own, usual):
+        if _is_detailed(plan) and (points := _curve_above(plan, own, usual)):
             curves.append({"host_memory": usual, "points": points})
     return {"with_more_host_memory": advice, "budget_curves": curves}
 
@@ -41,12 +50,13 @@ def _own_curve(plan: Plan, also_at: Iterable[int]) -> list[Row]:
     low, high = _least_budget(plan, host), max(job.hardware.default_budget(job.ranks), job.memory_budget)
     if roomy := _estimate(plan, high, host):
         high = min(high, rounded_up(round(_CLEARANCE * roomy.peak_bytes), 3))
-    spread = (min(high, rounded_up(low + round(share * (high - low)), 3)) for share in SPACING if low < high)
+    shares = SPACING if _is_detailed(plan) else SPARSE_SPACING[job.memory_budget < _NEAR * low :]
+    spread = (min(high, rounded_up(low + round(share * (high - low)), 3)) for share in shares if low < high)
     wanted = {budget for budget in (job.memory_budget, *also_at) if budget <= high}
     points: list[Row] = []
     for budget in sorted({*spread, *wanted}):
         if point := _point(plan, budget, host):
-            if budget == job.memory_budget:  # it is exact, so estimates give way to it
+            if budget == job.memory_budget:
                 points = [it for it in points if it[_SECONDS] >= point[_SECONDS]]
             if budget in wanted or not points or point[_SECONDS] <= points[-1][_SECONDS]:
                 points.append(point)
@@ -86,11 +96,19 @@ def _gain(plan: Plan, without: Row, host: int) -> Row | None:
 def _point(plan: Plan, budget: int, host: int) -> Row | None:
     if (budget, host) == (plan.job.memory_budget, plan.job.host_memory):
         return _row(plan, budget, plan.step_seconds)
-    estimate = _estimate(plan, budget, host)
+    if len(plan.training.graph.nodes) <= MOST_NODES_FOR_PLANS:
+        other = Planner(replace(plan.job, memory_budget=budget, host_memory=host), plan.estimator).fastest()
+        return _row(plan, budget, other.step_seconds) if other else None
+    if not (estimate := _estimate(plan, budget, host)):
+        return None
     # The solver errs at other limits much as it did at the plan's own.
-    return (
-        _row(plan, budget, estimate.seconds * plan.step_seconds / plan.solution.seconds) if estimate else None
-    )
+    return _row(plan, budget, estimate.seconds * plan.step_seconds / plan.solution.seconds) | {
+        "estimated": True
+    }
+
+
+def _is_detailed(plan: Plan) -> bool:
+    return len(plan.training.graph.nodes) <= MOST_NODES_FOR_DETAIL
 
 
 def _row(plan: Plan, budget: int, seconds: float) -> Row:
@@ -105,5 +123,4 @@ def _estimate(plan: Plan, budget: int, host: int) -> Solution | None:
 def _least_budget(plan: Plan, host: int) -> int:
     """What the roomiest tiles need with full activation checkpointing. Below it, estimates are too rough."""
     estimator = plan.estimator
-    solver = estimator.solver(Strategy(estimator.tilings[0], shards_frozen=estimator.shardings[-1]))
-    return rounded_up(round(_CLEARANCE * (solver.checkpointed_bytes(host) or plan.peak_bytes)), 3)
+    return rounded_up(round(_CLEARANCE * estimator.checkpointed_bytes(estimator.tilings[0], host)), 3)

@@ -127,7 +127,7 @@ def limit(report: Report) -> list[str]:
     longest = next(iter(shares))
     advice = []
     notable = [part for part in shares if part in _AVOIDABLE and shares[part] >= NOTABLE_SHARE]
-    for part in (it for it in notable if it in (notable[0], "waiting for collectives")):
+    for part in (it for it in notable if it == notable[0] or it.startswith("waiting")):
         remedy = _remedy(report, part)
         advice.append(f"{part.capitalize()} takes {shares[part]:.0%}{f'; {remedy}' if remedy else ''}.")
     return [f"Limited by {part_name(longest)}, at {shares[longest]:.0%} of the step.", *advice]
@@ -135,11 +135,9 @@ def limit(report: Report) -> list[str]:
 
 def _remedy(report: Report, part: str) -> str | None:
     allowed = report["job"]["memory_budget"]
-    if part == "waiting for collectives":
-        if not (row := report["with_longer_row"]):
-            return None
-        effect = "hide it" if row["waiting_share"] < HIDDEN_SHARE else f"cut it to {row['waiting_share']:.0%}"
-        return f"--seq-len {row['seq_len']} would {effect}"
+    is_streaming = part == "waiting for host transfers" and report["host_frozen_bytes"]
+    if part == "waiting for collectives" or (is_streaming and report["with_longer_row"]):
+        return _longer_row(report)
     flags = [
         f"--memory-budget {as_flag(point['memory_budget'])}"
         for point in _own_curve(report)[-1:]
@@ -149,6 +147,23 @@ def _remedy(report: Report, part: str) -> str | None:
     if part == "recomputation" and (more := report["with_more_host_memory"]):
         flags.append(_host_flag(more))
     return f"{' or '.join(flags)} would cut it" if flags else None
+
+
+def _longer_row(report: Report) -> str | None:
+    if not (row := report["with_longer_row"]):
+        return None
+    effect = "hide it" if row["waiting_share"] < HIDDEN_SHARE else f"cut it to {row['waiting_share']:.0%}"
+    return f"--seq-len {row['seq_len']} would {effect}"
+
+
+def _streaming(report: Report) -> str:
+    """How much of the frozen weights is streamed, and what that leaves the step waiting."""
+    seconds = sum(it["seconds"] for it in report["step_parts"] if it["part"] == "waiting for host transfers")
+    share = seconds / report["predicted_step_seconds"]
+    text = f"Each pass streams {size(report['host_frozen_bytes'])} of frozen weights from it"
+    if share < HIDDEN_SHARE:
+        return f"{text}, behind the GPU's work."
+    return f"{text}. The wait is {share:.0%} of the step; {_longer_row(report) or 'no longer row fits'}."
 
 
 def _own_curve(report: Report) -> list[Row]:
@@ -198,6 +213,8 @@ def host_memory(report: Report) -> str:
     use = f"{size(report['host_bytes'])} of {size(allowed)}." if allowed else "None is used."
     if state := report["host_state_bytes"]:
         use += f" Of that, {size(state)} is optimizer state, which each update brings to the GPU and back."
+    if report["host_frozen_bytes"]:
+        use += f" {_streaming(report)}"
     if allowed >= report["job"]["usual_host_memory"]:
         return f"{use} A usual node has no more for each GPU."
     if not more:

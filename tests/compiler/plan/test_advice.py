@@ -181,9 +181,7 @@ def test_every_dot_of_the_curves_and_the_summarys_advice_build_as_drawn(flags):
         promises.append((more, parse_size(flag, "--host-memory")))
     for point, host in promises:
         plan = plan_for(**flags | {"memory_budget": point["memory_budget"], "host_memory": host})
-        assert plan.step_seconds == pytest.approx(
-            point["predicted_step_seconds"], rel=0.04 if plan.solution.placement.masters else 0.015
-        )
+        assert plan.step_seconds == pytest.approx(point["predicted_step_seconds"], rel=1e-6)
         assert host <= plan.job.hardware.host_bytes
     for curve in offloading:
         budgets, speeds = ([p[key] for p in curve["points"]] for key in ("memory_budget", SPEED))

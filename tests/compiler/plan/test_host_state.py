@@ -141,7 +141,7 @@ def test_the_summary_offers_host_memory_that_only_state_would_use():
     _, report = compile_report(**flags, host_memory=activations + 10**9)
     more = report["with_more_host_memory"]
     assert more["host_memory"] >= 0.95 * ample["host_bytes"]
-    assert more["predicted_step_seconds"] == pytest.approx(ample["predicted_step_seconds"], rel=0.01)
+    assert more["predicted_step_seconds"] == pytest.approx(ample["predicted_step_seconds"], rel=0.005)
 
 
 @pytest.mark.slow

@@ -5,9 +5,11 @@ from __future__ import annotations
 import math
 from collections.abc import Collection, Iterator, Mapping
 from dataclasses import replace
-from functools import cache
+from functools import cache, partial
 
+from trainer_compiler.models import Definition
 from trainer_compiler.passes.groups import Group, lay_out_groups
+from trainer_compiler.passes.lowering import Lowered
 from trainer_compiler.passes.trainable import define_trainable
 from trainer_compiler.plan.choose.activations import Activations
 from trainer_compiler.plan.choose.periods import Periods
@@ -40,10 +42,10 @@ class Estimator:
         self.shardings = [False, True] if may_shard else [False]  # of the frozen weights
         self.tower = TowerPlan(job.tower, self.cost) if job.tower else None
         self._periods = Periods.of(self.model)
-        self._sample = self._periods.sample(self.model)
         self.solver, self.smallest = cache(self._solver), cache(self._smallest)
-        self._bound, self._activations = cache(self._relax), cache(self._lower_sample)
-        self._groups = cache(self._lay_out_groups)
+        self._bound = cache(self._relax)
+        self._sample = cache(partial(self._lower, self._periods.sample(self.model)))
+        self._groups, self.whole = cache(self._lay_out_groups), cache(partial(self._lower, self.model))
 
     def ranked(self, budget: int, host_memory: int, without: Collection[Strategy] = ()) -> list[Estimate]:
         """The strategies that may fit these limits, fastest first, with the solver's bound for each."""
@@ -62,6 +64,10 @@ class Estimator:
         movable = sum(len(it.policy.state) * shard_bytes(it, self._job.ranks) for it in groups)
         tower = self.tower.lasting_bytes if self.tower else 0
         return state_bytes(groups, self._job) + tower - min(movable, host_memory)
+
+    def checkpointed_bytes(self, tiling: Tiling, host_memory: int) -> int:
+        """About the least GPU memory in which every block's input is held. Below it, steps lengthen fast."""
+        return self.solver(Strategy(tiling, 1, self.shardings[-1])).checkpointed_bytes(host_memory)
 
     def _smallest(self, host_memory: int) -> Estimate | None:
         """The choices that need the least GPU memory. None if every tiling launches too many kernels."""
@@ -113,7 +119,7 @@ class Estimator:
         return solver.bound(budget, host_memory) or solver.bound(round(DOUBT * budget), host_memory)
 
     def _solver(self, strategy: Strategy) -> Solver:
-        sample = self._activations(strategy.tiling, strategy.shards_frozen)
+        _, _, sample = self._sample(strategy.tiling, strategy.shards_frozen)
         groups = self._groups(strategy.shards_frozen)
         frozen = equal_blocks(self.model, groups, self._periods, self._job.ranks)
         problem = measure(sample, strategy.prefetch_depth, self._periods, groups, frozen, self.cost)
@@ -122,9 +128,12 @@ class Estimator:
             problem = replace(problem, state_bytes=state, tower_bytes=self.tower.working_bytes)
         return Solver(problem)
 
-    def _lower_sample(self, tiling: Tiling, shards_frozen: bool) -> Activations:
-        lowered = tiling.lower(shard_frozen(self._sample) if shards_frozen else self._sample, self._job)
-        return Activations(lowered.training, self.cost)
+    def _lower(
+        self, model: Definition, tiling: Tiling, shards_frozen: bool
+    ) -> tuple[Definition, Lowered, Activations]:
+        model = shard_frozen(model) if shards_frozen else model
+        lowered = tiling.lower(model, self._job)
+        return model, lowered, Activations(lowered.training, self.cost)
 
     def _lay_out_groups(self, shards_frozen: bool) -> list[Group]:
         model = shard_frozen(self.model) if shards_frozen else self.model

@@ -137,7 +137,8 @@ class LinearProgram:
                 integrality=whole,
                 bounds=Bounds(low, high),
                 constraints=self._constraint,
-                options={"mip_rel_gap": GAP, "node_limit": NODE_LIMIT},
+                # Presolving takes longer than a relaxation does without it.
+                options={"mip_rel_gap": GAP, "node_limit": NODE_LIMIT, "presolve": whole is not None},
             )
         point: np.ndarray | None = result.x
         return point

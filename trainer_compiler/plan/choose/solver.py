@@ -4,8 +4,10 @@ from __future__ import annotations
 
 import math
 from collections import Counter
+from collections.abc import Iterator
 from dataclasses import dataclass
 from itertools import pairwise, product
+from typing import NamedTuple
 
 from trainer_compiler.passes.rematerialise import Choice
 from trainer_compiler.plan.choose.activations import Block
@@ -26,6 +28,13 @@ MEMORY_PRICE = 0.001
 DOUBTFUL_SHARE = 0.15
 # When memory is minimised, time only breaks ties.
 TIE_BREAK = 1e-3
+
+
+class Race(NamedTuple):
+    """The seconds of some fetches and of the work that hides them. The step waits for the difference."""
+
+    fetching: Linear
+    working: Linear
 
 
 @dataclass(frozen=True)
@@ -69,10 +78,14 @@ class Solver:
         """A quick and slightly optimistic `fastest`, in which a value may be kept in part."""
         return self._solve(self._price, budget, host_memory, "relaxed")
 
-    def checkpointed_bytes(self, host_memory: int) -> int | None:
-        """About the least GPU memory in which every block's input is held. Below it, steps lengthen fast."""
-        least = self._solve(self._size, math.inf, host_memory, "relaxed", most_dropped=0)
-        return least.peak_bytes if least else None
+    def checkpointed_bytes(self, host_memory: int) -> int:
+        """About the least GPU memory in which as few inputs of blocks are dropped as can be."""
+        dropped = total(it for block in self._counts for it in block.outputs_dropped)
+        least = self._solve(
+            self._size + len(self._blocks) * self._unit * dropped, math.inf, host_memory, "relaxed"
+        )
+        assert least, "some amount of memory is always enough"
+        return least.peak_bytes
 
     def _limit_memory(self) -> None:
         problem, program, state = self.problem, self._program, self._state
@@ -96,8 +109,6 @@ class Solver:
         for first, second in dict.fromkeys(pairwise(self._blocks)):
             for pair in product(first.outputs_dropped, second.outputs_dropped):
                 program.require(total(pair), 1)
-        self._dropped = program.real()
-        program.require(total(it for block in self._counts for it in block.outputs_dropped), self._dropped)
 
     def _fit_blocks(self, room: Linear) -> None:
         """Each block's two passes fit beside what the others have left on the GPU, and what is in flight."""
@@ -147,52 +158,45 @@ class Solver:
         self._program.require(problem.collective_seconds("backward") + self._gathering - hidden, exposed)
         kept = total(count * (block.own_kept + block.output_kept) for block, count in counts)
         nudges = (TRANSFER_PRICE * self._offloaded + MEMORY_PRICE * (kept + self._peak)) / problem.host_rate
-        self._waiting = self._forward_wait() + self._backward_wait()
-        streaming = self._waiting + 2 * TRANSFER_PRICE * self._frozen.host_bytes / problem.host_rate
+        self._races = [*self._forward_races(), *self._backward_races()]
+        waits = [self._program.real(problem.base_seconds) for _ in self._races]
+        for (fetching, working), wait in zip(self._races, waits, strict=True):
+            self._program.require(fetching - working, wait)
+        streaming = total(waits) + 2 * TRANSFER_PRICE * self._frozen.host_bytes / problem.host_rate
         micro_step = self._recomputing + exposed + streaming + nudges
         self._price = problem.base_seconds + self._state.seconds + problem.micro_steps * micro_step
         self._size = self._peak + TIE_BREAK * self._unit / problem.base_seconds * self._price
 
-    def _forward_wait(self) -> Linear:
-        """How long the forward pass waits for streamed weights."""
-        problem, program = self.problem, self._program
-        fetches = [it / problem.host_rate for it in self._frozen.fetched_bytes]
-        seconds = [profile.compute_seconds["forward"] for profile in problem.profiles[:-1]]
-        if not (problem.frozen and problem.prefetches):
-            return total(fetches)
-        # Nothing hides the embedding's, and only the layers just before it hide the head's.
-        waiting, ahead = program.real(problem.base_seconds), streamed_ahead(problem.prefetch_depth)
-        program.require(
-            total(fetches[1:]) + self._state.master_bytes / problem.host_rate - sum(seconds), waiting
-        )
-        program.require(fetches[-1] - sum(seconds[-ahead:]), waiting)
-        return fetches[0] + waiting
+    def _forward_races(self) -> Iterator[Race]:
+        """Nothing hides the fetch of the embedding. The layers hide their own, and then the head's."""
+        problem = self.problem
+        if not problem.frozen:
+            return
+        embedding, *layers, head = (it / problem.host_rate for it in self._frozen.fetched_bytes)
+        seconds = [problem.prefetches * it.compute_seconds["forward"] for it in problem.profiles[:-1]]
+        masters = problem.prefetches * self._state.master_bytes / problem.host_rate
+        # Only the layers just before the head can hide its fetch.
+        whole = sum(it.shard_bytes for it in problem.frozen if any(len(seconds) in n for n in it.groups))
+        before = sum(seconds[-streamed_ahead(problem.prefetch_depth) :])
+        hidden = head * min(1, before * problem.host_rate / max(whole, 1))
+        yield Race(embedding, total(()))
+        yield Race(total([*layers, masters, hidden]), total(seconds))
+        yield Race(head, hidden)
 
-    def _backward_wait(self) -> Linear:
-        """How long the backward pass waits for streamed weights, which share the link with activations."""
-        problem, program = self.problem, self._program
+    def _backward_races(self) -> Iterator[Race]:
+        """Each layer hides a layer's share of the streamed weights, and the activations of the one below."""
+        problem = self.problem
         layers = [n for n, it in enumerate(problem.profiles[:-1]) if n and it.compute_seconds["backward"]]
-        fetched = total(self._frozen.fetched_bytes[number] for number in layers)
-        if not (problem.frozen and problem.prefetches and layers):
-            return fetched / problem.host_rate
-        waits, fetched = [], fetched + self._state.master_bytes
-        for (below, block), count in Counter((self._blocks[n - 1], self._blocks[n]) for n in layers).items():
-            arriving = below.own_offloaded + below.output_offloaded + fetched / len(layers)
-            seconds = block.backward_seconds + block.recompute_seconds
-            waiting = program.real(block.backward_seconds)
-            program.require(arriving / (LINK_USE * problem.host_rate) - seconds, waiting)
-            waits.append(count * waiting)
-        return total(waits)
+        weights = total(self._frozen.fetched_bytes[number] for number in layers)
+        pairs = Counter((self._blocks[n - 1], self._blocks[n]) for n in layers if problem.frozen)
+        for (below, block), count in pairs.items():
+            others = below.own_offloaded + below.output_offloaded + self._state.master_bytes / len(layers)
+            arriving = weights / len(layers) + problem.prefetches * others / LINK_USE
+            working = problem.prefetches * (block.backward_seconds + block.recompute_seconds)
+            yield Race(count * arriving / problem.host_rate, count * working)
 
-    def _solve(
-        self,
-        objective: Linear,
-        budget: float,
-        host_memory: int,
-        search: Search,
-        most_dropped: float = math.inf,
-    ) -> Solution | None:
-        limits = (self._peak, budget), (self._host, host_memory), (self._dropped, most_dropped)
+    def _solve(self, objective: Linear, budget: float, host_memory: int, search: Search) -> Solution | None:
+        limits = (self._peak, budget), (self._host, host_memory)
         if (point := self._program.minimise(objective, limits, search)) is None:
             return None
         problem, state = self.problem, round(self._host_state.at(point))
@@ -201,7 +205,7 @@ class Solver:
         staged += self._frozen.backward_bytes(len(self._blocks) - 1).at(point)
         choices = {block: block.choices(point) for block in self._counts}
         added = problem.added_seconds(self._recomputing.at(point), self._gathering.at(point))
-        waiting = problem.micro_steps * self._waiting.at(point)
+        waiting = problem.micro_steps * sum(max(0, (a - b).at(point)) for a, b in self._races)
         added += self._state.seconds.at(point) + waiting
         return Solution(
             placement=Placement(*self._state.offloaded(point), self._frozen.streamed(point)),

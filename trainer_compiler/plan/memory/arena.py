@@ -13,6 +13,8 @@ from trainer_runtime.tensor import Arena, Tensor
 
 ARENAS: tuple[Arena, ...] = ("device", "host")
 ROUNDS = 4
+# Packing takes quadratic time, so more buffers than this get one round.
+MANY_BUFFERS = 12_000
 # Packing stops trying other orders once it is this close to the peak of live bytes, which no order beats.
 GOOD_ENOUGH = 1.002
 
@@ -63,12 +65,14 @@ def pack(storages: Sequence[Storage], base: int, enough: int) -> list[int]:
     # No one order packs every step well. In each round, the buffers that stuck out move up in it.
     duration = last - first + 1.0
     priorities, packings = [duration, duration * size, last + 1.0, size + 0.0], []
+    ends: list[int] = []
     for priority in ROUNDS * priorities:
         packings.append(base + _stack(np.lexsort((-duration, -size, -priority)), first, last, size))
-        if not (sticks_out := packings[-1] + size > enough).any():
+        ends.append((packings[-1] + size).max())
+        if ends[-1] <= enough or (len(storages) > MANY_BUFFERS and len(ends) == len(priorities)):
             break
-        priority[sticks_out] *= 4
-    return list(map(int, min(packings, key=lambda offsets: (offsets + size).max())))
+        priority[packings[-1] + size > enough] *= 4
+    return list(map(int, packings[np.argmin(ends)]))
 
 
 def _stack(order: np.ndarray, first: np.ndarray, last: np.ndarray, size: np.ndarray) -> np.ndarray:
