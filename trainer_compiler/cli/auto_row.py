@@ -28,6 +28,7 @@ from trainer_runtime.errors import UserError
 from trainer_runtime.hosting import is_main_process
 from trainer_runtime.training.logs.console import Console
 from trainer_runtime.training.options import TrainingOptions
+from trainer_runtime.training.startup.end_tokens import closing_stop
 from trainer_runtime.weights.hub import model_folder
 
 _WANTED_UPDATES = 100
@@ -50,7 +51,7 @@ class RunData:
     _corpora: dict[tuple[object, ...], Corpus] = field(default_factory=dict, compare=False)
 
     @cached_property
-    def _tokenizer(self) -> Path | None:
+    def tokenizer(self) -> Path | None:
         folder = side_folder(model_folder(self.model, TOKENIZER_FILES)) if self.model else None
         folder = folder and adapter_tokenizer_folder(folder, self.options.adapter)
         return folder if folder and any(folder.glob("tokenizer*")) else None
@@ -59,9 +60,13 @@ class RunData:
         """Tokenizes files into the cache, where the run finds them, since the key lacks the row's length."""
         pair_room = int(job.share_prefixes * seq_len) if job.objective == "dpo" else None
         if (key := (*names, seq_len, held_out, pair_room)) not in self._corpora:
+            tokenizer = with_tokens(self.tokenizer, job.model.added_tokens)
+            stop = (
+                closing_stop(tokenizer, self.data_options, self.model) if job.lora_r and not held_out else ()
+            )
             self._corpora[key] = load_corpus(
                 names,
-                with_eos(with_tokens(self._tokenizer, job.model.added_tokens), self.data_options.eos_token),
+                with_eos(tokenizer, self.data_options.eos_token),
                 seq_len=seq_len,
                 vocab_size=job.model.vocab_size,
                 options=self.data_options,
@@ -69,6 +74,7 @@ class RunData:
                 held_out=held_out,
                 tokens_needed=None if held_out else 0,  # of a stream, only the start
                 pair_room=pair_room,
+                closing_stop=stop,
             )
         return self._corpora[key]
 
