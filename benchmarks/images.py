@@ -16,22 +16,15 @@ from pathlib import Path
 
 import click
 import numpy as np
-import PIL.Image
-from tokenizers import Tokenizer
 
 from benchmarks import processes
+from benchmarks.photographs import write_photographs, write_side_files
 from benchmarks.processes import as_flags
 from trainer_compiler.spec import load_model
-from trainer_compiler.spec.tower import TowerSpec, read_tower
+from trainer_compiler.spec.tower import read_tower
 from trainer_runtime.data import DataOptions, load_corpus
 from trainer_runtime.system.commands import run_command
-from trainer_runtime.weights.byte_tokenizer import byte_tokenizer_files
 
-_VISION_TOKENS = {
-    "vision_start_token_id": "<|vision_start|>",
-    "image_token_id": "<|image_pad|>",
-    "vision_end_token_id": "<|vision_end|>",
-}
 _TEMPLATE, _TEMPLATE_TOKENS = "chatml", 23  # of a question with an image, and its answer
 
 
@@ -49,7 +42,7 @@ def images(
     seq_len, tower = seq_len or spec.seq_len, read_tower(spec)
     tokens = (side // (tower.patch_size * tower.spatial_merge_size)) ** 2
     with tempfile.TemporaryDirectory() as scratch:
-        folder = _write_side_files(Path(scratch), tower)
+        folder = write_side_files(Path(scratch), tower.patch_size, tower.spatial_merge_size)
         chats = _write_chats(folder, 3 * (seq_len // (2 * tokens)), side, tokens - _TEMPLATE_TOKENS)
         text = _write_as_text(chats, seq_len, spec.vocab_size)
         results = {}
@@ -76,34 +69,12 @@ def images(
     click.echo(json.dumps(results))
 
 
-def _write_side_files(folder: Path, tower: TowerSpec) -> Path:
-    """A tokenizer of bytes, so that a chat's length is easy to choose, and the tower's image processor."""
-    tokenizer = Tokenizer.from_buffer(byte_tokenizer_files()["tokenizer.json"])
-    tokenizer.add_special_tokens(["<|im_start|>", "<|im_end|>", *_VISION_TOKENS.values()])
-    tokenizer.save(str(folder / "tokenizer.json"))
-    sizes = {"patch_size": tower.patch_size, "merge_size": tower.spatial_merge_size}
-    ids = {name: tokenizer.token_to_id(token) for name, token in _VISION_TOKENS.items()}
-    settings = {
-        "tokenizer_config.json": {"eos_token": "<|im_end|>"},
-        "config.json": ids | {"vision_config": sizes},
-        "preprocessor_config.json": sizes | {"size": {"shortest_edge": 1, "longest_edge": 2**24}},
-    }
-    for name, values in settings.items():
-        (folder / name).write_text(json.dumps(values))
-    return folder
-
-
 def _write_chats(folder: Path, count: int, side: int, answer_length: int) -> Path:
-    """Each has a picture of its own, with soft shapes and grain, and so about a photograph's bytes."""
     rng, records = np.random.default_rng(0), []
-    for number in range(count):
-        shapes = PIL.Image.fromarray(rng.integers(20, 236, (32, 32, 3), np.uint8)).resize((side, side))
-        grain = rng.integers(-12, 13, (side, side, 1), np.int16)
-        picture = np.clip(np.asarray(shapes) + grain, 0, 255).astype(np.uint8)
-        PIL.Image.fromarray(picture).save(folder / f"{number}.jpg", quality=90)
+    for path in write_photographs(folder, count, (side, side)):
         answer = "".join(rng.choice([*string.ascii_letters], answer_length))
         messages = [{"role": "user", "content": "<image>"}, {"role": "assistant", "content": answer}]
-        records.append({"messages": messages, "images": [f"{number}.jpg"]})
+        records.append({"messages": messages, "images": [path.name]})
     return _write_records(folder / "photographs.jsonl", records)
 
 

@@ -6,9 +6,20 @@ import numpy as np
 
 from tests.support.corpora import backend
 from tests.support.models import CONFIGS, MIXTURES, randomise
-from tests.support.photos import PROCESSOR, VISION_TOKENS, add_processor, write_image_tokenizer
+from tests.support.photos import (
+    PROCESSOR,
+    VISION_TOKENS,
+    add_processor,
+    encoded,
+    photo,
+    write_image_tokenizer,
+)
 from tests.support.updates import random_row
 from trainer_runtime.data import RowImage
+from trainer_runtime.data.images.decoding import check_image
+from trainer_runtime.data.images.placing import FIRST_IMAGE
+from trainer_runtime.data.images.processor import load_processor
+from trainer_runtime.program import NO_TARGET
 
 # Heads of 12, and a table of 5 x 5 positions, which some images stretch and others shrink.
 TOWER = {
@@ -83,3 +94,22 @@ def row_with_images(seq_len, grids, vocab_size, side=8):
     rng = np.random.default_rng(0)
     row = random_row(rng, seq_len, [seq_len], vocab_size)
     return replace(row, images=tuple(images), positions=rng.integers(99, size=(3, seq_len), dtype=np.int32))
+
+
+def with_drawn_images(ids, labels, most):
+    """A document as a corpus holds it, with an image of six tokens for each id that is a multiple of 5."""
+    is_image = (ids % 5 == 0) & (np.arange(len(ids)) > 0)
+    lengths = np.where(is_image, 6, 1)
+    lengths[lengths.cumsum() > most] = 0
+    marked = np.where(is_image, FIRST_IMAGE + ids, ids), np.where(is_image, NO_TARGET, labels)
+    return tuple(np.repeat(it, lengths) for it in marked)
+
+
+def images_for(folder):
+    """`Corpus.images` for such documents, of which some are wide and the others tall."""
+
+    def image(number):
+        picture = photo(*(24, 16)[:: (-1) ** number], seed=number)
+        return check_image(encoded(picture), load_processor(folder, None))[0]
+
+    return image

@@ -1,5 +1,7 @@
 """In fp32 on the CPU, from chats with images: the loss and three updates, against transformers."""
 
+from functools import partial
+
 import numpy as np
 import pytest
 import torch
@@ -7,7 +9,7 @@ import torch.nn.functional as F
 
 from harness.compare import assert_close
 from tests.support import oracle
-from tests.support.adapters import adapted, trained_parameters, with_adapted_experts
+from tests.support.adapters import DEFAULT_TARGETS, adapted, trained_parameters, with_adapted_experts
 from tests.support.corpora import chat, jsonl, load, say
 from tests.support.models import compile_program
 from tests.support.photos import data_uri, encoded, photo
@@ -56,20 +58,21 @@ def their_loss(model, rows, documents):
     """Leaves the gradients of the mean loss in the model, which finds each document's positions itself."""
     total = 0
     for inputs, labels in (documents[member] for row in rows for member in row.members):
-        model.get_submodule("model.model" if hasattr(model, "peft_config") else "model").rope_deltas = None
         logits = model(**inputs, use_cache=False).logits[0, :-1]
         total += F.cross_entropy(logits, torch.tensor(labels[1:]).long(), reduction="sum")
     (loss := total / sum(row.num_targets for row in rows)).backward()
     return loss.item()
 
 
-def check_three_updates(folder, architecture, ranks, lora=False, **flags):
+def check_three_updates(folder, architecture, ranks, lora=False, tower_targets=(), **flags):
     model = seeing_model(folder / "base", architecture, linear_num_key_heads=3, tie_word_embeddings=ranks > 1)
     flags |= {"lora_r": RANK} if lora else {}
     program = compile_program(folder / "base", f"{ranks}xcpu", seq_len=SEQ_LEN, images=True, **flags)
     start = open_weights(folder / "base", program.model)
     if lora:
-        model = (adapted if architecture == "qwen3_5" else with_adapted_experts)(model, RANK, ALPHA)
+        dense = partial(adapted, targets=[*DEFAULT_TARGETS, *tower_targets])
+        model = (dense if architecture == "qwen3_5" else with_adapted_experts)(model, RANK, ALPHA)
+        model.get_base_model().model.visual.requires_grad_(False)
         model.save_pretrained(folder / "adapter")
         start = AdaptedWeights(start, program.model, AdapterChoices(ALPHA), open_adapter(folder / "adapter"))
 
@@ -134,3 +137,7 @@ def test_an_image_may_lie_across_two_ranks(tmp_path, architecture, lora, sharing
     rows = check_three_updates(tmp_path, architecture, 3, lora, context_parallel=3, share_prefixes=sharing)
     ends = np.array([(it.start, it.start + it.rows * it.columns - 1) for row in rows for it in row.images])
     assert np.ptp(ends // (SEQ_LEN // 3), axis=1).any()
+
+
+def test_a_loaded_adapters_changes_to_the_tower_count(tmp_path):
+    check_three_updates(tmp_path, "qwen3_5", 1, lora=True, tower_targets=["qkv", "attn.proj", "linear_fc2"])
