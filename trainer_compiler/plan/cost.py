@@ -164,19 +164,19 @@ class CostModel:
             usable = usable[:1]
         times = {
             c: (self.timings and self.timings.get(timing_key(c)))
-            or self._predict(node, c.tier) + c.extra_traffic() / self.memory_rate
+            or self._predict(node, c.tier, c.efficiency()) + c.extra_traffic() / self.memory_rate
             for c in usable
         }
         best = min(times, key=times.__getitem__)
         return Selection(best, tuple(best.workspace()), times[best], passed_over)
 
-    def _predict(self, node: Node, tier: str) -> float:
+    def _predict(self, node: Node, tier: str, efficiency: float = 1.0) -> float:
         gpu = self.job.hardware
         stated = gpu.kernel_rates.get(node.operator.rate_key(tier))
         gain = _FP8_GAIN if node.operator.peak_multiple > 1 else 1
         rate = stated.value if stated else gpu.rates["matmul"].value * gain
         padding = node.operator.padding_flops(node.input_types)
-        arithmetic = (_flops(node.operator, node.input_types) + padding) / rate
+        arithmetic = (_flops(node.operator, node.input_types) + padding) / (efficiency * rate)
         memory = _traffic(node.operator, node.input_types) / self.memory_rate
         return max(arithmetic, memory) + UNHIDDEN * min(arithmetic, memory) + self.launch_seconds
 

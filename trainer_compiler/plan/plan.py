@@ -19,6 +19,7 @@ from trainer_compiler.plan.choose.strategy import Strategy
 from trainer_compiler.plan.cost import CostModel
 from trainer_compiler.plan.memory.arena import Memory
 from trainer_compiler.plan.schedule import Schedule, schedule
+from trainer_compiler.plan.schedule.timeline import simulate
 from trainer_compiler.spec import JobSpec
 from trainer_runtime.program import Entry
 
@@ -93,8 +94,9 @@ class Plan:
 
     @property
     def contention_seconds(self) -> float:
-        """The part of a micro-step that is due to the multiprocessors that NCCL holds."""
-        return self.training.timeline.update_start - self.training.rehearsed.update_start
+        """The part of a micro-step that is due to the collectives' links and to NCCL's multiprocessors."""
+        rehearsed = simulate(self.training.graph, self.cost, self.training.prefetch_depth, linked=False)
+        return self.training.timeline.update_start - rehearsed.update_start
 
     @property
     def model_flops(self) -> int:

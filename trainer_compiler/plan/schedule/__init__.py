@@ -16,7 +16,7 @@ from trainer_compiler.plan.schedule.timeline import Timeline, releases, simulate
 class Schedule:
     graph: Graph
     timeline: Timeline
-    rehearsed: Timeline  # as `rehearse` runs it, where no NCCL holds multiprocessors
+    prefetch_depth: int
     storages: Storages
 
 
@@ -28,4 +28,4 @@ def schedule(graph: Graph, cost: CostModel, prefetch_depth: int) -> Schedule:
     alone = simulate(ordered, cost, prefetch_depth)
     timeline = simulate(ordered, cost, prefetch_depth, cost.held_share) if cost.held_share else alone
     # Where the kernels run fastest, transfers span the most of them, and so hold their buffers longest.
-    return Schedule(ordered, timeline, alone, Storages(ordered, cost, releases(ordered, alone)))
+    return Schedule(ordered, timeline, prefetch_depth, Storages(ordered, cost, releases(ordered, alone)))

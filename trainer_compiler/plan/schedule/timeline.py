@@ -29,11 +29,14 @@ class Timeline:
     interference: float  # how much the collective stream's memory traffic slows the compute stream
 
 
-def simulate(graph: Graph, cost: CostModel, depth: int, held_share: float = 0.0) -> Timeline:
+def simulate(
+    graph: Graph, cost: CostModel, depth: int, held_share: float = 0.0, linked: bool = True
+) -> Timeline:
     """Runs the graph on paper, with each node at its predicted time.
 
     Reductions may fall `depth` stages behind; any further, and their buffers would pile up. A running
-    collective holds `held_share` of the multiprocessors.
+    collective holds `held_share` of the multiprocessors. Unless `linked`, weights and gradients move only
+    within the GPU's own memory.
     """
     edges = StageEdges(graph.nodes)
     deadlines = {
@@ -83,7 +86,9 @@ def simulate(graph: Graph, cost: CostModel, depth: int, held_share: float = 0.0)
         else:
             start = max(free[stream], free["compute"], available[0])
             end = start + cost.seconds(node)
-            owed += cost.interference(node) if stream == "collective" else 0.0
+            if stream == "collective":
+                owed += cost.interference(node)
+                end = end if linked else min(end, start + cost.interference(node))
             if held_share and isinstance(node.operator, Exchange):
                 collectives.append((start, end))
         if stream:
