@@ -3,12 +3,14 @@
 from __future__ import annotations
 
 import json
+from dataclasses import replace
 from pathlib import Path
 from typing import Any
 
 import click
 
 from trainer_compiler import api
+from trainer_compiler.cli.auto_host import most_host_memory, with_enough_host_memory
 from trainer_compiler.cli.auto_row import RunData, fitted_to_data, unfitted_job
 from trainer_compiler.cli.build_options import (
     AUTO,
@@ -34,7 +36,7 @@ _ALL_BUT_THE_LAST_NORM = r"\.layers\.|embed_tokens|lm_head"
 @click.command("eval", cls=ConfiguredCommand)
 @click.argument("model")
 @runtime.evaluation_options
-@machine_options(reads_data=True, host_memory="0")
+@machine_options(reads_data=True, host_memory="what the model needs")
 @targets_option
 @click.option(
     "--mtp", "train_mtp", is_flag=True, default=None, help="Score the multi-token prediction head too."
@@ -69,7 +71,10 @@ def evaluate(
     keywords = {"seq_len": AUTO} | given_keywords(flags) | trained
     options = api.TrainingOptions(adapter=str(adapter) if adapter else None)
     evaluated = RunData(model, data, options, data_options, is_held_out=True)
-    job = fitted_to_data(with_tower_if_needed(unfitted_job(model, keywords), evaluated), keywords, evaluated)
+    job = with_tower_if_needed(unfitted_job(model, keywords), evaluated)
+    job = fitted_to_data(job, keywords, evaluated)
+    if "host_memory" not in keywords:
+        job = with_enough_host_memory(replace(job, host_memory=most_host_memory(job)), least=0)
     trainer = api.build(job, hosting=hosting)
     figures = trainer.evaluate(model, data, data_options, adapter=adapter, per_record=per_record)
     runtime.print_once(json.dumps(figures))

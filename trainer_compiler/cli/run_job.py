@@ -11,6 +11,7 @@ from dataclasses import replace
 from pathlib import Path
 from typing import Any
 
+from trainer_compiler.cli.auto_host import most_host_memory, with_enough_host_memory
 from trainer_compiler.cli.auto_row import RunData, fitted_to_data, left_to_the_data, unfitted_job
 from trainer_compiler.cli.build_options import AUTO, adapter_keywords
 from trainer_compiler.spec import JobSpec
@@ -47,12 +48,23 @@ def job_for_run(source: str, given: Mapping[str, Any], request: Request, hosting
     job = _with_what_still_fits(unfitted_job(source, keywords), stored, given)
     kept = stored_accumulation(output, job.data_ranks) if goes_on else None
     job = replace(job, accumulation_steps=options.gradient_accumulation_steps or kept or 1)
-    if str(keywords["host_memory"]).lower() == AUTO:
-        job = replace(job, host_memory=_host_memory(job, stored, hosting, output.path))
+    is_auto, usual = str(keywords["host_memory"]).lower() == AUTO, None
+    if is_auto and stored and stored.get("gpus", job.gpus) == job.gpus:
+        job = replace(job, host_memory=int(stored.get("host_memory", 0)))  # memory can change the last bits
+    elif is_auto and not job.hardware.is_cpu:
+        each = gather_from_ranks([job.host_memory, most_host_memory(job)], hosting, output.path)
+        usual, most = map(min, zip(*each, strict=True))
+        job = replace(job, host_memory=max(usual, most))
     data = RunData(request.model, request.data, options, request.data_options, [output.path])
     if not (goes_on and output.has_results()):
         job = with_tower_if_needed(job, data)
-    return fitted_to_data(job, keywords, data)
+    job = fitted_to_data(job, keywords, data)
+    if usual is not None:
+        job = with_enough_host_memory(job, usual)
+        reason = "which can be spared" if job.host_memory == usual else "as the job needs so much"
+        amount = format_size(job.host_memory)
+        Console(is_main_process()).say(f"--host-memory auto is {amount} a GPU, {reason}.")
+    return job
 
 
 def with_tower_if_needed(job: JobSpec, data: RunData) -> JobSpec:
@@ -75,17 +87,6 @@ def _with_what_still_fits(job: JobSpec, stored: Mapping[str, Any], given: Mappin
     if stored.get("gpus", "").endswith(job.hardware.name) and "memory_budget" not in given:
         job = replace(job, memory_budget=stored["memory_budget"] or job.memory_budget)
     return job
-
-
-def _host_memory(job: JobSpec, stored: Mapping[str, Any], hosting: Hosting, output: Path) -> int:
-    """The resumed run's, since memory can change the last bits, or else the least that any node can spare."""
-    if stored and stored.get("gpus", job.gpus) == job.gpus:
-        return int(stored.get("host_memory", 0))
-    if job.hardware.is_cpu:
-        return 0
-    spare: int = min(gather_from_ranks(job.host_memory, hosting, output))
-    Console(is_main_process()).say(f"--host-memory auto is {format_size(spare)} a GPU, which can be spared.")
-    return spare
 
 
 def _inherited(stored: Mapping[str, Any], given: Mapping[str, Any]) -> dict[str, Any]:

@@ -166,7 +166,7 @@ def test_host_memory_is_the_least_of_any_rank_and_a_resume_keeps_it(monkeypatch)
     monkeypatch.setattr(job_spec, "spare_host_memory", lambda ranks: 320 * GB // ranks)
     first = chosen({}, gpus="2xH100")
     assert (first.host_memory, chosen({}, gpus="cpu").host_memory) == (160 * GB, 0)
-    monkeypatch.setattr(run_job, "gather_from_ranks", lambda own, *_: [own, 24 * GB])
+    monkeypatch.setattr(run_job, "gather_from_ranks", lambda own, *_: [own, [24 * GB, 24 * GB]])
     assert chosen(first.flags, resume=False, gpus="2xH100").host_memory == 24 * GB
     assert chosen(first.flags, gpus="2xH100") == first
     assert chosen(first.flags, gpus="4xH100").host_memory == 24 * GB

@@ -81,9 +81,8 @@ class Solver:
     def checkpointed_bytes(self, host_memory: int) -> int:
         """About the least GPU memory in which as few inputs of blocks are dropped as can be."""
         dropped = total(it for block in self._counts for it in block.outputs_dropped)
-        least = self._solve(
-            self._size + len(self._blocks) * self._unit * dropped, math.inf, host_memory, "relaxed"
-        )
+        objective = self._size + len(self._blocks) * self._unit * dropped
+        least = self._solve(objective, math.inf, host_memory, "relaxed")
         assert least, "some amount of memory is always enough"
         return least.peak_bytes
 
