@@ -34,7 +34,7 @@ from trainer_runtime.training.options import TrainingOptions
 from trainer_runtime.training.origin import Origin
 from trainer_runtime.training.recipe import Recipe, describe_build, differences
 from trainer_runtime.training.startup import source_model
-from trainer_runtime.training.startup.end_tokens import check_can_learn_to_stop, find_end_tokens
+from trainer_runtime.training.startup.end_tokens import check_can_learn_to_stop, closing_stop, find_end_tokens
 from trainer_runtime.training.startup.source_model import SourceModel
 from trainer_runtime.weights.adapters import AdaptedWeights
 from trainer_runtime.weights.hub import SIDE_FILES, download_weights, model_folder
@@ -112,7 +112,9 @@ class _Tokenizer:
         if folder and (folder / "tokenizer.json").exists():
             special = list(load_tokenizer(folder).added_tokens)
             self._is_known = ~np.isin(np.arange(len(self._is_known)), special)
-        return RecordTokenizer(folder, self._program.model.vocab_size, self._options)
+        model = self._program.model
+        stop = closing_stop(folder, self._options, self._source.folder) if model.lora else ()
+        return RecordTokenizer(folder, model.vocab_size, self._options, closing_stop=stop)
 
     def __call__(self, records: Iterable[Mapping[str, Any]]) -> list[dict[str, np.ndarray]]:
         documents = self._records(records)
