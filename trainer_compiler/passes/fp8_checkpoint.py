@@ -14,6 +14,7 @@ from itertools import groupby
 from trainer_compiler.ir import Builder, Graph, Type, Value
 from trainer_compiler.models import Definition, Parameter
 from trainer_compiler.models.network import StoredTensor
+from trainer_compiler.models.policy import Policy
 from trainer_compiler.ops.dequantise import Dequantise
 from trainer_compiler.ops.launch.implementation import ceil_div
 from trainer_compiler.ops.matmul.operator import Matmul
@@ -28,8 +29,8 @@ _HELD_WIDE = ("vocabulary", "router", "gate")
 
 
 def find_quantised(model: Definition, job: JobSpec) -> set[StoredTensor]:
-    """The tensors that stay as an FP8 checkpoint stores them. Only LoRA's base does, under bf16 matmuls."""
-    if job.model.unquantised is None or not job.lora_r or job.uses_fp8:
+    """The tensors that stay as an FP8 checkpoint stores them. Only those of LoRA's base do."""
+    if job.model.unquantised is None or not job.lora_r or job.has_fp8_base:
         return set()
     unquantised = set(job.model.unquantised)
     left = {it for name, it in model.tensors_by_name().items() if unquantised & _dotted_parts(name)}
@@ -85,15 +86,15 @@ def _values_and_scales(weight: Parameter) -> tuple[Parameter, Parameter]:
 
     def scales_of(tensor: StoredTensor) -> StoredTensor:
         shape = (*tensor.shape[:-2], tensor.shape[-2] // step, columns)
-        return StoredTensor(tensor.name + SCALE_SUFFIX, shape, Initialiser("constant", 1.0))
+        return StoredTensor(tensor.name + SCALE_SUFFIX, shape, Initialiser("constant", 1.0), tensor.tag)
 
-    def stored(name: str, type: Type) -> Parameter:
-        return replace(
-            weight, value=Value(name, type, "weight"), policy=replace(weight.policy, dtype=type.dtype)
-        )
+    def stored(name: str, type: Type, policy: Policy) -> Parameter:
+        return replace(weight, value=Value(name, type, "weight"), policy=replace(policy, dtype=type.dtype))
 
-    values = stored(weight.value.name, Type("e4m3", weight.value.shape))
-    scales = stored(weight.value.name + SCALE_SUFFIX, Type("f32", (height // step, columns)))
+    # Whether matmuls run in fp8 is left to the scales' policy. On E4M3 values it would mean one scale in all.
+    name, policy = weight.value.name, weight.policy
+    values = stored(name, Type("e4m3", weight.value.shape), replace(policy, fp8=False, fp8_forward=False))
+    scales = stored(name + SCALE_SUFFIX, Type("f32", (height // step, columns)), policy)
     rows = tuple(scales_of(it.source).rows(it.start // step, it.count // step) for it in weight.rows)
     return values, replace(scales, rows=rows)
 

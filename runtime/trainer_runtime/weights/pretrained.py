@@ -14,6 +14,7 @@ from trainer_runtime.rank import Rank
 from trainer_runtime.system.parallel import map_ahead, reading_threads
 from trainer_runtime.tensor import NUMPY_DTYPES
 from trainer_runtime.weights.checksums import Checksum
+from trainer_runtime.weights.experts import place_in_stack
 from trainer_runtime.weights.fp8_checkpoints import (
     SCALE_SUFFIX,
     dequantised,
@@ -52,8 +53,8 @@ _STORED_DTYPES = FLOAT_DTYPES | {E4M3: NUMPY_DTYPES["e4m3"]}
 class PretrainedWeights:
     """A model's safetensors files. Opening checks their lengths, and every name and shape against `model`.
 
-    Without a `model`, every tensor is carried. An FP8 checkpoint has the layout and the side files of the
-    bf16 model that it stands for.
+    An FP8 checkpoint has the layout and the side files of the bf16 model that it stands for. Without a
+    `model`, every tensor is carried but for its E4M3 ones, which a merge must have unrounded.
     """
 
     def __init__(self, folder: Path, model: Model | None = None) -> None:
@@ -72,7 +73,9 @@ class PretrainedWeights:
         self.scales = find_scales(self._stored, folder) if is_fp8 else {}  # by the name of their E4M3 tensor
         shown = tuple(WeightFile(name, it.metadata, tuple(self._shown(it))) for name, it in files.items())
         tensors = [tensor for file in shown for tensor in file.tensors]
-        self.layout = Layout(shown, match_names(model, tensors, folder) if model else {})
+        stacks = {place_in_stack(name)[0] for name in self.scales}
+        in_fp8 = {it.name: stack for it in tensors if (stack := place_in_stack(it.name)[0]) in stacks}
+        self.layout = Layout(shown, match_names(model, tensors, folder) if model else in_fp8)
         if is_fp8:
             self.side_files = dequantised_side_files(self.side_files, self.layout)
         if model:

@@ -138,7 +138,7 @@ def test_another_base_and_other_mistakes_are_refused(tmp_path):
     trainer().run("train", **fresh, lora_alpha=8).refused("--lora-r")
     built.run("train", **fresh, lora_dropout=0.05).refused("dropout")
     built.run("train", **fresh, use_dora=True).refused("DoRA")
-    built.run("train", **fresh, load_in_4bit=True).refused("4-bit")
+    assert "unquantised" in built.run("train", **fresh, load_in_4bit=True, dry_run=True).succeeded().stderr
     config = json.loads((final / "adapter_config.json").read_text())
     for change, words in [
         ({"use_dora": True}, "DoRA"),
