@@ -27,12 +27,19 @@ _GATE_GRADIENT = _term("silu_grad", _term("mul", "dy", "up"), "gate")
 _UP_GRADIENT = _term("mul", "dy", _term("silu", "gate"))
 
 
-def swiglu_into_input_gradient(graph: Graph) -> Iterator[Rewrite]:
-    """Moves SwiGLU's derivative, and `hidden` if backward needs it again, into the matmul before it."""
+def swiglu_chains(graph: Graph) -> Iterator[tuple[Node, Value]]:
+    """Each chain that computes SwiGLU and nothing else, with its gate_up."""
+    for split, chain in _chains_on_halves(graph):
+        names = dict(zip(split.outputs, ("gate", "up"), strict=True))
+        if {*chain.inputs} == names.keys() and _results(chain, names).keys() == {_HIDDEN}:
+            yield chain, split.inputs[0]
+
+
+def swiglu_gradient_chains(graph: Graph) -> Iterator[tuple[Node, Node, tuple[Value, ...], tuple[Value, ...]]]:
+    """Each chain of SwiGLU's derivative, the join after it, (dhidden, gate_up) and (dgate_up[, hidden])."""
     for split, chain in _chains_on_halves(graph):
         others = [value for value in chain.inputs if value not in split.outputs]
-        matmul = sole_producer(graph, others[0]) if len(others) == 1 else None
-        if not matmul or not is_bare(matmul, NN):
+        if len(others) != 1:
             continue
         results = _results(chain, dict(zip((*split.outputs, *others), ("gate", "up", "dy"), strict=True)))
         hidden = results.pop(_HIDDEN, None)
@@ -41,18 +48,21 @@ def swiglu_into_input_gradient(graph: Graph) -> Iterator[Rewrite]:
         halves = results[_GATE_GRADIENT], results[_UP_GRADIENT]
         join = graph.consumers[halves[0]][0]
         if join.operator == Concat(1) and join.inputs == halves:
-            inputs, outputs = (*matmul.inputs, *split.inputs), (*join.outputs, *filter(None, [hidden]))
-            operator = with_epilogue(matmul, SwigluGrad(bool(hidden)))
-            fused = replace(matmul, operator=operator, inputs=inputs, outputs=outputs)
+            yield chain, join, (*others, *split.inputs), (*join.outputs, *filter(None, [hidden]))
+
+
+def swiglu_into_input_gradient(graph: Graph) -> Iterator[Rewrite]:
+    """Moves SwiGLU's derivative, and `hidden` if backward needs it again, into the matmul before it."""
+    for chain, join, (dhidden, gate_up), outputs in swiglu_gradient_chains(graph):
+        if (matmul := sole_producer(graph, dhidden)) and is_bare(matmul, NN):
+            operator = with_epilogue(matmul, SwigluGrad(keep_hidden=len(outputs) > 1))
+            fused = replace(matmul, operator=operator, inputs=(*matmul.inputs, gate_up), outputs=outputs)
             yield Rewrite("SwiGLU's gradient into a matmul", (matmul, chain, join), (fused,), matmul)
 
 
 def swiglu_into_matmul(graph: Graph) -> Iterator[Rewrite]:
-    for split, chain in _chains_on_halves(graph):
-        matmul = graph.producers[split.inputs[0]]
-        if not is_bare(matmul, NT) or {*chain.inputs} != {*split.outputs}:
-            continue
-        if _results(chain, dict(zip(split.outputs, ("gate", "up"), strict=True))).keys() == {_HIDDEN}:
+    for chain, gate_up in swiglu_chains(graph):
+        if is_bare(matmul := graph.producers[gate_up], NT):
             outputs = *chain.outputs, *matmul.outputs
             operator = with_epilogue(matmul, Swiglu(keep_gate_up=True))
             fused = replace(matmul, operator=operator, outputs=outputs)
