@@ -1,9 +1,11 @@
 """Drawn combinations of shared prefixes, fp8, LoRA, context parallelism, accumulation and host memory.
 
 The models are dense ones and mixtures of experts. Those that have a multi-token prediction head may train it.
+Those that see take documents with images.
 """
 
 import random
+from dataclasses import replace
 
 import numpy as np
 import pytest
@@ -14,6 +16,7 @@ from tests.support.models import MIXTURES, compile_program, random_model
 from tests.support.mtp import MtpHead, add_head
 from tests.support.prefix_trees import corpus_of, draw_documents, rows_of
 from tests.support.updates import run_updates
+from tests.support.vision import images_for, seeing_model, with_drawn_images
 from trainer_compiler.spec import load_model
 from trainer_compiler.spec.long_rows import context_degrees
 from trainer_runtime.checkpoints.adapter_sources import open_adapter
@@ -23,6 +26,17 @@ from trainer_runtime.weights.adapters import AdaptedWeights, AdapterChoices
 
 SEQ_LEN, RANK, ALPHA = 48, 3, 5
 PRECISIONS = "fp32", "bf16", "fp8-backward", "fp8"
+FAMILIES = {
+    "dense": ["qwen3_5", "qwen3", "llama"],
+    "mixture": list(MIXTURES),
+    "seeing": ["qwen3_5", "qwen3_5_moe"],
+}
+
+
+def packed(folder, documents, expanded_len):
+    return pack_rows(
+        replace(corpus_of(documents, SEQ_LEN), images=images_for(folder / "base")), True, expanded_len
+    )
 
 
 def first_update(folder, documents, gpus="cpu", **flags):
@@ -33,7 +47,8 @@ def first_update(folder, documents, gpus="cpu", **flags):
         weights = AdaptedWeights(
             weights, program.model, AdapterChoices(ALPHA), open_adapter(folder / "adapter")
         )
-    rows = rows_of(pack_rows(corpus_of(documents, SEQ_LEN), True, program.expanded_len))
+    rows = rows_of(packed(folder, documents, program.expanded_len))
+    assert any(row.images for row in rows) == flags["images"]
     # The auxiliary loss depends on which documents share a row.
     trace = run_updates(program, weights, [rows], read_weights=False, router_aux_loss_coef=0)
     return {"loss": trace.outcomes[0][0], **trace.gradients}
@@ -46,13 +61,14 @@ def draws(kind, quick, count):
 
 
 @pytest.mark.parametrize(
-    ("kind", "seed"), [*draws("dense", range(8), 40), *draws("mixture", (0, 3, 4, 7), 16)]
+    ("kind", "seed"),
+    [*draws("dense", range(8), 40), *draws("mixture", (0, 3, 4, 7), 16), *draws("seeing", (0, 7), 16)],
 )
 def test_a_combination_is_as_near_to_plain_fp32_as_its_precision_alone(tmp_path, kind, seed):
     draw = random.Random(seed)
     precision, lora_r = PRECISIONS[seed % 4], RANK if seed // 4 % 2 else None
     family, ranks, accumulation = (
-        draw.choice(["qwen3_5", "qwen3", "llama"] if kind == "dense" else list(MIXTURES)),
+        draw.choice(FAMILIES[kind]),
         draw.randint(1, 4),
         draw.randint(1, 2),
     )
@@ -63,24 +79,29 @@ def test_a_combination_is_as_near_to_plain_fp32_as_its_precision_alone(tmp_path,
     }
     plain = {"lora_r": lora_r, "gradient_accumulation_steps": 2, "fusion": draw.random() < 0.75}
     # At the usual eps, the norm of a document's first output would magnify rounding a thousandfold.
-    model = random_model(family, seed, tie_word_embeddings=draw.random() < 0.5, rms_norm_eps=1e-2)
-    model.save_pretrained(tmp_path / "base")
+    changes = {"tie_word_embeddings": draw.random() < 0.5, "rms_norm_eps": 1e-2}
+    plain["images"] = sees = kind == "seeing"
+    if sees:
+        model = seeing_model(tmp_path / "base", family, **changes)
+    else:
+        (model := random_model(family, seed, **changes)).save_pretrained(tmp_path / "base")
     if family.startswith("qwen3_5") and not lora_r:
-        add_head(tmp_path / "base", MtpHead(model.model))
+        add_head(tmp_path / "base", MtpHead(model.get_decoder()))
         plain["train_mtp"] = True
     degree = combination["context_parallel"] = draw.choice(
         context_degrees(load_model(str(tmp_path / "base")), ranks)
     )
     if lora_r:
-        adapt = adapted if kind == "dense" else with_adapted_experts
+        adapt = with_adapted_experts if family in MIXTURES else adapted
         adapt(model, RANK, ALPHA).save_pretrained(tmp_path / "adapter")
 
     drawn = draw_documents(np.random.default_rng(seed), 12, forks=(1, 2, 3, 15), longest_branch=6)
     drawn = [(ids[:SEQ_LEN], labels[:SEQ_LEN]) for ids, labels in drawn]
-    packing = pack_rows(corpus_of(drawn, SEQ_LEN), True, int(combination["share_prefixes"] * SEQ_LEN))
+    drawn = [with_drawn_images(*it, SEQ_LEN // 2) for it in drawn] if sees else drawn
+    packing = packed(tmp_path, drawn, int(combination["share_prefixes"] * SEQ_LEN))
     while packing.counts.rows > ranks // degree * accumulation:
         drawn.pop()
-        packing = pack_rows(corpus_of(drawn, SEQ_LEN), True, packing.expanded_len)
+        packing = packed(tmp_path, drawn, packing.expanded_len)
     assert packing.distinct_tokens < packing.counts.tokens and packing.counts.targets
 
     exact = first_update(tmp_path, drawn, **plain)
