@@ -3,6 +3,8 @@
 import torch
 import torch.nn.functional as F
 
+from harness.compare import assert_close
+
 
 def summed_loss(model, rows):
     """One call a document: transformers cannot reset the convolution and the delta rule within a row."""
@@ -34,6 +36,27 @@ def adamw(parameters, learning_rate):
         {"params": [p for p in parameters if p.dim() < 2], "weight_decay": 0.0},
     ]
     return torch.optim.AdamW(groups, lr=learning_rate, betas=(0.9, 0.95), eps=1e-8)
+
+
+def assert_same_updates(ours, parameters, updates, backward, learning_rate, tolerance):
+    """Holds a trace of `run_updates` against torch. `backward(rows)` leaves gradients and gives the loss."""
+    assert ours.weights.keys() == parameters.keys()
+    before = {name: weight.detach().numpy().copy() for name, weight in parameters.items()}
+    optimizer = adamw(parameters.values(), learning_rate)
+    for step, (rows, (loss, grad_norm, applied)) in enumerate(zip(updates, ours.outcomes, strict=True)):
+        optimizer.zero_grad()
+        assert_close(loss, backward(rows), tolerance, "loss")
+        for name, weight in parameters.items() if step == 0 else ():
+            assert_close(ours.gradients[name], weight.grad.numpy(), tolerance, f"gradient of {name}")
+        expected_norm = torch.nn.utils.clip_grad_norm_(parameters.values(), 1.0).item()
+        assert_close(grad_norm, expected_norm, tolerance, "gradient norm")
+        assert applied
+        optimizer.step()
+    for name, weight in parameters.items():
+        after = weight.detach().numpy()
+        assert_close(ours.weights[name], after, tolerance, name)
+        # A few small updates barely move a weight, so the movement is checked by itself too.
+        assert_close(ours.weights[name] - before[name], after - before[name], 1e-2, f"movement of {name}")
 
 
 def weights(model):

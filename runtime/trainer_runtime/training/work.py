@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import numpy as np
 
-from trainer_runtime.data import Corpus, Epoch
+from trainer_runtime.data import Corpus, Epoch, Packing
 from trainer_runtime.program import Entry, Program
 
 # Attention's tiles overhang a document, so it takes about as long as if it were this many tokens longer.
@@ -38,9 +38,10 @@ def epoch_seconds(program: Program, entry: Entry, epoch: Epoch) -> float:
     return float(np.maximum.reduceat(seconds, rounds).sum())
 
 
-def tower_seconds(program: Program, corpus: Corpus) -> float:
-    """The predicted time of the vision tower on a corpus, if each of its distinct images is seen once."""
-    if not (program.tower and corpus.images):
+def tower_seconds(program: Program, data: Packing) -> float:
+    """The predicted time of the vision tower for an epoch, if each of its distinct images is seen once."""
+    corpus = data.corpus
+    if not (program.tower and isinstance(corpus, Corpus) and corpus.images):
         return 0.0
     sizes, seconds = zip(
         (0, 0.0), *((it.tokens, it.predicted_seconds) for it in program.tower.passes), strict=True

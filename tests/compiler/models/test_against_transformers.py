@@ -1,10 +1,10 @@
 """In fp32 on the CPU: the loss, every gradient tensor and three AdamW updates, against transformers."""
 
+from functools import partial
+
 import numpy as np
 import pytest
-import torch
 
-from harness.compare import assert_close
 from tests.support import oracle
 from tests.support.models import compile_program, random_model
 from tests.support.updates import random_row, run_updates
@@ -35,24 +35,9 @@ def check_updates(folder, model, gpus, updates, **flags):
     model.save_pretrained(folder)
     program = compile_program(folder, gpus, **flags)
     ours = run_updates(program, folder, updates, learning_rate=LEARNING_RATE)
-
-    before, optimizer = oracle.weights(model), oracle.adamw(model.parameters(), LEARNING_RATE)
-    assert ours.weights.keys() == before.keys()
-    for step, (rows, (loss, grad_norm, applied)) in enumerate(zip(updates, ours.outcomes, strict=True)):
-        optimizer.zero_grad()
-        assert_close(loss, oracle.backward(model, rows), TOLERANCE, "loss")
-        if step == 0:
-            for name, gradient in oracle.gradients(model).items():
-                assert_close(ours.gradients[name], gradient, TOLERANCE, f"gradient of {name}")
-        expected_norm = torch.nn.utils.clip_grad_norm_(model.parameters(), 1.0).item()
-        assert expected_norm > 1, "clipping must be at work"
-        assert_close(grad_norm, expected_norm, TOLERANCE, "gradient norm")
-        assert applied
-        optimizer.step()
-    for name, weight in oracle.weights(model).items():
-        assert_close(ours.weights[name], weight, TOLERANCE, name)
-        # Three small updates barely move a weight, so the movement is checked by itself too.
-        assert_close(ours.weights[name] - before[name], weight - before[name], 1e-2, f"movement of {name}")
+    assert all(grad_norm > 1 for _, grad_norm, _ in ours.outcomes), "clipping must be at work"
+    parameters, backward = dict(model.named_parameters()), partial(oracle.backward, model)
+    oracle.assert_same_updates(ours, parameters, updates, backward, LEARNING_RATE, TOLERANCE)
 
 
 @pytest.mark.parametrize("ranks", [1, 3])

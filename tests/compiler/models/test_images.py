@@ -7,7 +7,6 @@ import pytest
 import torch
 import torch.nn.functional as F
 
-from harness.compare import assert_close
 from tests.support import oracle
 from tests.support.adapters import DEFAULT_TARGETS, adapted, trained_parameters, with_adapted_experts
 from tests.support.corpora import chat, jsonl, load, say
@@ -54,7 +53,7 @@ def read_chats(folder, program):
     return rows_of(pack_rows(corpus, False, program.expanded_len)), documents
 
 
-def their_loss(model, rows, documents):
+def their_loss(model, documents, rows):
     """Leaves the gradients of the mean loss in the model, which finds each document's positions itself."""
     total = 0
     for inputs, labels in (documents[member] for row in rows for member in row.members):
@@ -83,22 +82,8 @@ def check_three_updates(folder, architecture, ranks, lora=False, tower_targets=(
     ours = run_updates(program, start, updates, learning_rate=LEARNING_RATE, router_aux_loss_coef=0)
 
     parameters = {name.replace("language_model.", ""): it for name, it in trained_parameters(model).items()}
-    assert ours.weights.keys() == parameters.keys()
-    before = {name: weight.detach().numpy().copy() for name, weight in parameters.items()}
-    optimizer = oracle.adamw(parameters.values(), LEARNING_RATE)
-    for step, (taken, (loss, grad_norm, applied)) in enumerate(zip(updates, ours.outcomes, strict=True)):
-        optimizer.zero_grad()
-        assert_close(loss, their_loss(model, taken, documents), TOLERANCE, "loss")
-        for name, weight in parameters.items() if step == 0 else ():
-            assert_close(ours.gradients[name], weight.grad.numpy(), TOLERANCE, f"gradient of {name}")
-        expected_norm = torch.nn.utils.clip_grad_norm_(parameters.values(), 1.0).item()
-        assert_close(grad_norm, expected_norm, TOLERANCE, "gradient norm")
-        assert applied
-        optimizer.step()
-    for name, weight in parameters.items():
-        after = weight.detach().numpy()
-        assert_close(ours.weights[name], after, TOLERANCE, name)
-        assert_close(ours.weights[name] - before[name], after - before[name], 1e-2, f"movement of {name}")
+    backward = partial(their_loss, model, documents)
+    oracle.assert_same_updates(ours, parameters, updates, backward, LEARNING_RATE, TOLERANCE)
     return [row for taken in updates for row in taken]
 
 

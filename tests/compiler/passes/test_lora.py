@@ -1,12 +1,11 @@
 """LoRA and --freeze: the numbers against PEFT and transformers in fp32, and the work that a build does."""
 
 import re
+from functools import partial
 
 import numpy as np
 import pytest
-import torch
 
-from harness.compare import assert_close
 from tests.support import oracle
 from tests.support.adapters import DEFAULT_TARGETS, adapted, trained_parameters
 from tests.support.models import compile_program, matmuls, random_model
@@ -33,23 +32,8 @@ def check_three_updates(program, start, model):
     lengths = LENGTHS[: program.job.ranks * program.job.accumulation_steps]
     updates = [[random_row(rng, SEQ_LEN, row) for row in lengths] for _ in range(3)]
     ours = run_updates(program, start, updates, learning_rate=LEARNING_RATE)
-    assert ours.weights.keys() == parameters.keys()
-
-    before = {name: weight.detach().numpy().copy() for name, weight in parameters.items()}
-    optimizer = oracle.adamw(parameters.values(), LEARNING_RATE)
-    for step, (rows, (loss, grad_norm, applied)) in enumerate(zip(updates, ours.outcomes, strict=True)):
-        optimizer.zero_grad()
-        assert_close(loss, oracle.backward(model, rows), TOLERANCE, "loss")
-        for name, weight in parameters.items() if step == 0 else ():
-            assert_close(ours.gradients[name], weight.grad.numpy(), TOLERANCE, f"gradient of {name}")
-        expected_norm = torch.nn.utils.clip_grad_norm_(parameters.values(), 1.0).item()
-        assert_close(grad_norm, expected_norm, TOLERANCE, "gradient norm")
-        assert applied
-        optimizer.step()
-    for name, weight in parameters.items():
-        after = weight.detach().numpy()
-        assert_close(ours.weights[name], after, TOLERANCE, name)
-        assert_close(ours.weights[name] - before[name], after - before[name], 1e-2, f"movement of {name}")
+    backward = partial(oracle.backward, model)
+    oracle.assert_same_updates(ours, parameters, updates, backward, LEARNING_RATE, TOLERANCE)
 
 
 def check_against_peft(folder, model, gpus, targets=None, **flags):

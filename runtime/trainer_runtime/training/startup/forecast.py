@@ -97,7 +97,7 @@ class Forecast:
         run, options = self._run, self._run.options
         epochs = self._updates / math.ceil(self._batches.rows / self._batches.rows_per_update)
         total = epochs * epoch_seconds(self._program, "micro_step", self._batches.epoch(self._start.epoch))
-        total += epochs * tower_seconds(self._program, run.data.corpus)
+        total += epochs * tower_seconds(self._program, run.data)
         total += self._updates * self._job.predicted_seconds["update"]
         scores_reference = run.data.corpus.paired and not self._start.step
         if scores_reference:
