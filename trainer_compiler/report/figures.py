@@ -20,6 +20,7 @@ from trainer_compiler.report.step import fusion_rows, spans_of, step_parts, time
 from trainer_compiler.report.tradeoffs import tradeoffs
 from trainer_compiler.report.weights import fp8_rows, weight_rows
 from trainer_runtime.program import Program
+from trainer_runtime.weights.fp8_checkpoints import SCALE_SUFFIX
 
 # Results that others have published, by parameters, GPUs, tokens in a row and micro-steps in an update.
 PUBLISHED: dict[tuple[int, str, int, int], Row] = {
@@ -36,7 +37,9 @@ def figures(
 ) -> Report:
     """Reads a plan into its report. `cubins` is empty for a build that did not run nvcc."""
     job, seconds, steps = plan.job, plan.step_seconds, plan.job.accumulation_steps
-    parameters = sum(math.prod(tensor.shape) for tensor in program.model.tensors)
+    parameters = sum(
+        math.prod(it.shape) for it in program.model.tensors if not it.name.endswith(SCALE_SUFFIX)
+    )
     executed = sum(node.operator.flops(node.input_types) for node in plan.training.graph.nodes)
     spans = spans_of(plan, program)
     parts = step_parts(plan, spans)

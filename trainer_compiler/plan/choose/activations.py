@@ -7,6 +7,7 @@ from collections.abc import Collection, Iterator, Mapping, Sequence
 from dataclasses import dataclass, field
 
 from trainer_compiler.ir import Graph, Node, Scope, Value
+from trainer_compiler.ops.dequantise import Dequantise
 from trainer_compiler.ops.matmul.operator import Matmul
 from trainer_compiler.ops.movement.transfers import Fetch
 from trainer_compiler.ops.movement.views import Assembly, View
@@ -127,6 +128,8 @@ class Activations:
             # The head's input is always kept, and so is a table that many blocks read.
             elif last <= number + 1 and last != head and (last in self._differentiated or not last):
                 keepable = not any(_consumes(reader, value) for reader in readers)
+                # To keep an FP8 checkpoint's widened weights would undo holding them in fp8.
+                keepable &= not (isinstance(node.operator, Dequantise) and number in self._differentiated)
                 # The last layer's values would be wanted back before they had left.
                 offloadable = keepable and node.operator.stream != "collective" and last < head - 1
                 # Below the first trained layer, nothing is left to remake its input from.
