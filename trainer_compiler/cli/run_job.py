@@ -14,6 +14,7 @@ from typing import Any
 from trainer_compiler.cli.auto_host import most_host_memory, with_enough_host_memory
 from trainer_compiler.cli.auto_row import RunData, fitted_to_data, left_to_the_data, unfitted_job
 from trainer_compiler.cli.build_options import AUTO, adapter_keywords
+from trainer_compiler.cli.end_rows import with_end_rows
 from trainer_compiler.spec import JobSpec
 from trainer_compiler.spec.job import LONGEST_SEQ_LEN
 from trainer_compiler.spec.local_gpus import local_gpus
@@ -57,7 +58,7 @@ def job_for_run(source: str, given: Mapping[str, Any], request: Request, hosting
         job = replace(job, host_memory=max(usual, most))
     data = RunData(request.model, request.data, options, request.data_options, [output.path])
     if not (goes_on and output.has_results()):
-        job = with_tower_if_needed(job, data)
+        job = with_end_rows(with_tower_if_needed(job, data), data)
     job = fitted_to_data(job, keywords, data)
     if usual is not None:
         job = with_enough_host_memory(job, usual)
