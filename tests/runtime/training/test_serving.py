@@ -207,10 +207,12 @@ def test_a_source_that_is_overwritten_during_a_run_changes_nothing(tmp_path, mon
 def test_a_source_that_is_overwritten_while_it_loads_is_refused(tmp_path, monkeypatch):
     from trainer_runtime.checkpoints import weight_sources
 
-    job, fill = small_job(tmp_path, rows=1), weight_sources.fill
+    job, fill = small_job(tmp_path, rows=1), weight_sources.fill_masters
     other = files(write_source(tmp_path / "other", tensors=random_tensors(seed=1)))["model.safetensors"]
     overwrite = (job["model"] / "model.safetensors").write_bytes
-    monkeypatch.setattr(weight_sources, "fill", lambda *arguments: overwrite(other) and fill(*arguments))
+    monkeypatch.setattr(
+        weight_sources, "fill_masters", lambda *arguments: overwrite(other) and fill(*arguments)
+    )
     trainer().run("train", **job).refused("changed while it was being read")
 
 
