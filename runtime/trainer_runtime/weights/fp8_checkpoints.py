@@ -13,6 +13,7 @@ import numpy as np
 from trainer_runtime.errors import UserError
 from trainer_runtime.tensor import NUMPY_DTYPES
 from trainer_runtime.weights.layout import CONFIG_FILE, INDEX_FILE, Layout
+from trainer_runtime.weights.new_rows import describing
 from trainer_runtime.weights.tensor_files import E4M3, FLOAT_DTYPES, TensorHeader
 
 BLOCK = 128
@@ -78,15 +79,11 @@ def dequantised(values: np.ndarray, scales: np.ndarray, shape: tuple[int, ...], 
 
 def dequantised_side_files(side_files: Mapping[str, bytes], layout: Layout) -> dict[str, bytes]:
     """The side files of the bf16 model that `layout` holds."""
-    edited = {CONFIG_FILE: (config := json.loads(side_files[CONFIG_FILE]))}
+    config = json.loads(side_files[CONFIG_FILE])
     for part in _parts(config):
         part.pop(_KEY, None)
-    if INDEX_FILE in side_files:
-        edited[INDEX_FILE] = {
-            "metadata": {"total_size": sum(tensor.nbytes for tensor in layout.tensors)},
-            "weight_map": {tensor.name: file.name for file in layout.files for tensor in file.tensors},
-        }
-    return {**side_files, **{name: json.dumps(it, indent=2).encode() + b"\n" for name, it in edited.items()}}
+    empty_index = {INDEX_FILE: b'{"weight_map": {}}'} if INDEX_FILE in side_files else {}
+    return describing({**side_files, **empty_index, CONFIG_FILE: json.dumps(config).encode()}, layout, {})
 
 
 def _parts(config: Mapping[str, Any]) -> list[dict[str, Any]]:
