@@ -30,6 +30,8 @@ from trainer_runtime.tensor import ITEM_BYTES
 
 # By head size, the keys of a forward step. At 256, registers and shared memory allow no more.
 STEP_KEYS = {64: 128, 128: 128, 256: 80}
+# By head size, measured on an H200. A score's softmax costs the same however few its matmuls' terms.
+_EFFICIENCY = {64: 0.6, 128: 0.89, 256: 1.0}
 FORWARD_STAGES = 2
 MOST_STAGES = 8
 BOOKKEEPING_BYTES = 1024  # barriers and constants, padded to the tiles' alignment
@@ -73,6 +75,9 @@ class HopperAttention(Implementation[Attention]):
     def obstacle(self) -> str | None:
         return _obstacle(self.inputs[0], self.operator.head_dim, self.target)
 
+    def efficiency(self) -> float:
+        return _EFFICIENCY[self.operator.head_dim]
+
     def calls(self, inputs: Tensors, outputs: Tensors, workspace: Tensors) -> Sequence[Call]:
         sizes = Sizes.of(self.inputs, self.operator.head_dim)
         head_dim, step_keys, cluster = sizes.head_dim, STEP_KEYS[sizes.head_dim], _cluster(sizes)
@@ -106,6 +111,9 @@ class HopperAttentionGrad(ChunkedAttentionGrad):
 
     def obstacle(self) -> str | None:
         return _obstacle(self.inputs[0], self.sizes.head_dim, self.target)
+
+    def efficiency(self) -> float:
+        return _EFFICIENCY[self.sizes.head_dim]
 
     def stages(self, stage_bytes: int, fixed_bytes: int = 0) -> int:
         return min(MOST_STAGES, (self.target.shared_bytes - BOOKKEEPING_BYTES - fixed_bytes) // stage_bytes)
