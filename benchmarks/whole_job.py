@@ -138,6 +138,7 @@ def whole_job(
 ) -> None:
     if folder.exists():
         raise UserError(f"{folder} exists, and the run must start afresh. Name another --folder.")
+    os.environ.pop("PYTHONDONTWRITEBYTECODE", None)  # or every start would compile its modules again
     began, spec, halfway = time.time(), load_model(model), max_steps // 2
     job = Job(folder, [*as_flags(seq_len=seq_len, max_steps=max_steps, save_steps=halfway), *flags])
     write_config(spec, folder / "model", fp8_checkpoint)
