@@ -28,10 +28,10 @@ def adapted(model, rank, alpha, targets=DEFAULT_TARGETS, **settings):
     return model
 
 
-def with_adapted_experts(model, rank, alpha):
+def with_adapted_experts(model, rank, alpha, targets=DEFAULT_TARGETS, **settings):
     """A mixture's default targets. For a bare `gate_proj`, PEFT would double Qwen3's experts' rank."""
-    modules = [name for name, _ in model.named_modules() if name.rpartition(".")[2] in DEFAULT_TARGETS]
-    return adapted(model, rank, alpha, modules, target_parameters=STACKS)
+    modules = [name for name, _ in model.named_modules() if name.rpartition(".")[2] in targets]
+    return adapted(model, rank, alpha, modules, target_parameters=STACKS, **settings)
 
 
 def trained_parameters(model):

@@ -44,6 +44,8 @@ def _scrambled(words: np.ndarray) -> np.ndarray:
 class NextDropoutKeys(Operator, name="next_dropout_keys"):
     """(keys [T]) -> the next block's keys. Layers thus get masks of their own from identical nodes."""
 
+    bits: int = 32
+
     def infer(self, inputs: Sequence[Type]) -> Sequence[Type]:
         (keys,) = inputs
         require(keys == Type("i32", (keys.size,)), "takes a key for each token")
@@ -51,7 +53,8 @@ class NextDropoutKeys(Operator, name="next_dropout_keys"):
 
     def reference(self, inputs: Sequence[np.ndarray]) -> Sequence[np.ndarray]:
         (keys,) = inputs
-        return (np.where(keys, _scrambled(keys.astype(np.uint32)).astype(np.int32) | 1, 0),)
+        drawn = _scrambled(keys.astype(np.uint32)) >> np.uint32(32 - self.bits)
+        return (np.where(keys, drawn.astype(np.int32) | 1, 0),)
 
 
 @dataclass(frozen=True)
@@ -164,7 +167,8 @@ class PortableNextDropoutKeys(Implementation[NextDropoutKeys]):
     tier = "portable"
 
     def calls(self, inputs: Tensors, outputs: Tensors, workspace: Tensors) -> Sequence[Call]:
-        kernel, tokens = Kernel(_HEADER, "next_dropout_keys", {}, threads=256), inputs[0].size
+        kernel = Kernel(_HEADER, "next_dropout_keys", {"bits": self.operator.bits}, threads=256)
+        tokens = inputs[0].size
         return [
             kernel.launch(ceil_div(tokens, kernel.threads), keys=inputs[0], next=outputs[0], tokens=tokens)
         ]

@@ -200,8 +200,10 @@ class _Adapting:
         builder = self._builder
         if not self._sites:
             earlier = self._keys or builder.input(DROPOUT_KEYS, builder.inputs["tokens"].type)
+            # A head's tokens are reordered by a kernel that carries integers as floats.
+            following = NextDropoutKeys() if builder.scope.kind == "layer" else NextDropoutKeys(bits=24)
             with builder.within(builder.scope.at(None)):
-                self._keys = builder(NextDropoutKeys(), earlier, name=DROPOUT_KEYS, roles=["scale"])
+                self._keys = builder(following, earlier, name=DROPOUT_KEYS, roles=["scale"])
         self._sites += 1
         assert self._keys
         return self._keys

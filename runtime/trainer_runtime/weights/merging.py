@@ -45,15 +45,12 @@ class MergedWeights:
         # For each tensor that changes: its new header, and the base's tensor that it starts from.
         self._changed: dict[str, tuple[TensorHeader, TensorHeader]] = {}
         for name, tensor in stored.items():
-            if changes.touches(name) or changes.touches(place_in_stack(name)[0]):
-                if tensor.dtype not in FLOAT_DTYPES:
-                    raise UserError(
-                        f"The base stores {tensor.name} as {tensor.dtype}. "
-                        "Give an unquantised one as --model."
-                    )
-                self._changed[tensor.name] = (
-                    with_rows(tensor, rows) if name in ROW_FOR_EACH_TOKEN else tensor,
-                    tensor,
+            new = with_rows(tensor, rows) if name in ROW_FOR_EACH_TOKEN else tensor
+            if new != tensor or changes.touches(name) or changes.touches(place_in_stack(name)[0]):
+                self._changed[tensor.name] = new, tensor
+            if tensor.name in self._changed and tensor.dtype not in FLOAT_DTYPES:
+                raise UserError(
+                    f"The base stores {tensor.name} as {tensor.dtype}. Give an unquantised one as --model."
                 )
         settings: dict[str, object] = {"vocab_size": rows} if rows != table.shape[0] else {}
         added = []
@@ -112,7 +109,7 @@ class MergedWeights:
 def _vocabulary(adapter: StoredAdapter, base_rows: int, changes: AdapterChanges) -> int:
     """The merged model's rows. The adapter must give the embedding and the head those that they lack."""
     rows = max([adapter.vocab_size or base_rows, *(max(ids) + 1 for ids in adapter.tokens.values())])
-    for name in ROW_FOR_EACH_TOKEN if rows != base_rows else ():
+    for name in ROW_FOR_EACH_TOKEN if rows > base_rows else ():
         if not changes.defines(name, range(base_rows, rows)):
             raise UserError(
                 f"{adapter.folder} has {rows:,} tokens, where the base has {base_rows:,}, and lacks "

@@ -189,7 +189,7 @@ def new_config(model: Model, alpha: float, sizes: Mapping[str, Size], names: Ite
         "revision": None,
         "r": lora.rank,
         "lora_alpha": _plain(alpha),
-        "lora_dropout": lora.dropout,
+        "lora_dropout": 0.0 if any(map(is_stack, sizes)) else lora.dropout,  # PEFT refuses any beside experts
         "bias": "none",
         "target_modules": target_modules(model, sizes),
         "layers_to_transform": list(range(layers)) if layers else None,

@@ -206,7 +206,7 @@ TC_DEVICE void dropped_input_grad(Matrix<const bf16> dy, Matrix<const bf16> a, c
 template <class Config>
 TC_DEVICE void next_dropout_keys(const int32_t* keys, int32_t* next, int tokens) {
   const int token = blockIdx.x * Config::threads + threadIdx.x;
-  if (token < tokens) next[token] = keys[token] ? dropout::scramble(keys[token]) | 1 : 0;
+  if (token < tokens) next[token] = keys[token] ? dropout::scramble(keys[token]) >> (32 - Config::bits) | 1 : 0;
 }
 
 }  // namespace tc

@@ -24,7 +24,7 @@ def test_the_matmuls_match_their_references(backend, tokens, width, rank):
     rng = np.random.default_rng(0)
     x, a, dy = normal(rng, tokens, width), normal(rng, rank, width), normal(rng, tokens, rank)
     for keys in random_keys(rng, tokens), np.zeros(tokens, np.int32):
-        check_operator(NextDropoutKeys(), [keys], backend)
+        check_operator(NextDropoutKeys(24 if rank % 8 else 32), [keys], backend)
         check_operator(DroppedLinear(0.3, 2), [x, a, keys], backend)
         check_operator(DroppedInputGrad(0.3, 2), [dy, a, keys], backend)
         check_operator(DroppedWeightGrad(0.3, 2), [x, dy, keys], backend)

@@ -1,6 +1,7 @@
 """LoRA steps through their real kernels: on the emulator against the CPU device, on a GPU against PEFT."""
 
 import copy
+from dataclasses import replace
 
 import numpy as np
 import pytest
@@ -8,13 +9,15 @@ import torch
 
 from harness.compare import relative_error
 from tests.support import oracle
-from tests.support.adapters import adapted, trained_parameters, with_adapted_experts
+from tests.support.adapters import DEFAULT_TARGETS, adapted, trained_parameters, with_adapted_experts
 from tests.support.emulated_programs import KERNEL_SIZES, check_program_on_emulator, compile_for_emulator
 from tests.support.models import build_package, random_model
 from tests.support.updates import random_row, run_updates
 from trainer_runtime.checkpoints.adapter_sources import open_adapter
 from trainer_runtime.checkpoints.weight_sources import open_weights
 from trainer_runtime.package import program_file
+from trainer_runtime.program import DROPOUT_KEYS
+from trainer_runtime.training.adapting import dropout_keys
 from trainer_runtime.weights.adapters import AdaptedWeights, AdapterChoices
 
 ALPHA, SEQ_LEN = 20, 96
@@ -22,15 +25,31 @@ ALPHA, SEQ_LEN = 20, 96
 EXPERTS = {"hidden_size": 256, "num_experts": 3, "num_experts_per_tok": 3, "moe_intermediate_size": 128}
 SIZES = KERNEL_SIZES | {"qwen3_moe": KERNEL_SIZES["qwen3"] | EXPERTS | {"num_hidden_layers": 1}}
 # On Hopper, the experts' thin matmuls take the portable kernel unless the rank is a multiple of 8.
-MODELS = [("qwen3_5", 12), ("qwen3_moe", 12), ("qwen3_moe", 16)]
+# The rest of PEFT's settings, in two sets that it allows together.
+DROPOUT = {
+    "lora_dropout": 0.1,
+    "targets": [*DEFAULT_TARGETS, "embed_tokens", "lm_head"],
+    "rank_pattern": {"k_proj": 5},
+}
+ROWS = {
+    "trainable_token_indices": {"embed_tokens": [7, 3], "lm_head": [5]},
+    "modules_to_save": ["norm", "o_proj"],
+}
+MODELS = [
+    pytest.param("qwen3_5", 12, {}, id="dense"),
+    pytest.param("qwen3_moe", 12, {}, id="experts-12"),
+    pytest.param("qwen3_moe", 16, {}, id="experts-16"),
+    pytest.param("qwen3", 12, DROPOUT, id="dropout"),
+    pytest.param("qwen3", 8, ROWS, id="rows"),
+]
 
 
-def saved(folder, architecture, rank):
+def saved(folder, architecture, rank, settings):
     model = random_model(architecture, **SIZES[architecture]).bfloat16().float()
     model.save_pretrained(folder / "base")
-    model = (with_adapted_experts if architecture == "qwen3_moe" else adapted)(model, rank, ALPHA)
+    model = (with_adapted_experts if architecture == "qwen3_moe" else adapted)(model, rank, ALPHA, **settings)
     model.save_pretrained(folder / "adapter")
-    return model
+    return model.eval(), {"seq_len": SEQ_LEN, **open_adapter(folder / "adapter").build_keywords}
 
 
 def weights_for(program, folder):
@@ -39,28 +58,31 @@ def weights_for(program, folder):
 
 
 @pytest.mark.slow
-@pytest.mark.parametrize(("architecture", "rank"), MODELS)
-def test_a_tight_plan_agrees_with_the_cpu_device(tmp_path, architecture, rank):
-    saved(tmp_path, architecture, rank)
-    compiled = compile_for_emulator(tmp_path / "base", "2xH100", tight=True, seq_len=SEQ_LEN, lora_r=rank)
+@pytest.mark.parametrize(("architecture", "rank", "settings"), MODELS)
+def test_a_tight_plan_agrees_with_the_cpu_device(tmp_path, architecture, rank, settings):
+    _, flags = saved(tmp_path, architecture, rank, settings)
+    compiled = compile_for_emulator(tmp_path / "base", "2xH100", tight=True, **flags)
     rng = np.random.default_rng(0)
     rows = [random_row(rng, SEQ_LEN, lengths) for lengths in ([70, 1, 20], [3, 93])]
+    if "lora_dropout" in flags:
+        rows = [
+            replace(it, inputs={DROPOUT_KEYS: dropout_keys(0, 1, n, SEQ_LEN)}) for n, it in enumerate(rows)
+        ]
     check_program_on_emulator(compiled, weights_for(compiled.program, tmp_path), [rows])
 
 
 @pytest.mark.gpu
 @pytest.mark.parametrize("precision", ["bf16", "fp8"])
-@pytest.mark.parametrize(("architecture", "rank"), MODELS)
+@pytest.mark.parametrize(("architecture", "rank", "settings"), MODELS)
 def test_gradients_on_a_gpu_are_as_near_to_fp32_as_their_precision_allows(
-    tmp_path, architecture, rank, precision
+    tmp_path, architecture, rank, settings, precision
 ):
     """In bf16 they may be twice as far off as PEFT's own, and in fp8 twice as far as the CPU device's."""
-    model = saved(tmp_path, architecture, rank)
+    model, flags = saved(tmp_path, architecture, rank, settings)
     row = random_row(np.random.default_rng(0), SEQ_LEN, [70, 1, 20])
 
     def ours(gpus):
-        flags = {"seq_len": SEQ_LEN, "lora_r": rank, "precision": precision}
-        package = build_package(tmp_path / "base", tmp_path / gpus, gpus, **flags)
+        package = build_package(tmp_path / "base", tmp_path / gpus, gpus, **flags, precision=precision)
         program = program_file.load(package)
         return run_updates(program, weights_for(program, tmp_path), [[row]], package).gradients
 

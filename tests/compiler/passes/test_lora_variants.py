@@ -87,8 +87,8 @@ def give_our_masks(model, rate, keys):
         if "default" in getattr(module, "lora_A", ()) and ".experts" not in name:
             path = name.removeprefix(PREFIX).split(".")
             blocks.setdefault(path[2] if path[1:] else "head", {})[path[-1]] = module
-    for modules in blocks.values():
-        (keys,) = NextDropoutKeys().reference([keys])
+    for block, modules in blocks.items():
+        (keys,) = NextDropoutKeys(24 if block == "head" else 32).reference([keys])
         for leaf, module in modules.items():
             site = next((number for number, leaves in enumerate(SITES) if leaf in leaves), 0)
             mask = torch.tensor(DroppedLinear(rate, site).mask(keys, module.in_features))

@@ -15,6 +15,7 @@ from tests.support.reports import run_compiler
 from tests.support.trainers import (
     HYBRID,
     LLAMA,
+    MIXTURE,
     Trainer,
     assert_same_run,
     metrics,
@@ -41,6 +42,10 @@ ADAPTERS = {
     "grown": ({}, 53),
     "grown and saved": ({"modules_to_save": VOCABULARY}, 53),
     "grown, with rows": ({"trainable_token_indices": [3, 50, 52]}, 53),
+    "experts": (
+        {"targets": ["q_proj", "gate_proj", "up_proj", "down_proj"]},
+        None,
+    ),  # which PEFT gives patterns
     "shrunk": ({"targets": [*TARGETS, "lm_head"]}, 49),
 }
 QUICK = [
@@ -104,7 +109,7 @@ def check_whole_life(config, job, theirs, expected, monkeypatch, load_base):
     ],
 )
 def test_an_adapter_is_evaluated_merged_and_trained_on(tmp_path, monkeypatch, name, tied):
-    config = LLAMA if tied else UNTIED
+    config = (MIXTURE if name == "experts" else LLAMA) | {"tie_word_embeddings": tied}
     job, theirs, expected = written_by_peft(tmp_path, config, name)
 
     def load_base():
