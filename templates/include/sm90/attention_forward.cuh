@@ -55,15 +55,17 @@ struct Forward {
   }
 
   // Each step scores its keys and sums the values of the step before, which hides part of its softmax.
-  TC_DEVICE void consume(const QueryTile<Config>& tile, int warpgroup, const Windows<16>& windows,
+  template <class Queries>
+  TC_DEVICE void consume(const Queries& tile, int warpgroup, const Windows<16>& windows,
                          RunningSoftmax<16>& softmax, Accumulator<16, head_dim>& sum) {
+    constexpr int depth = ceil_div(Queries::out_dim, 16) * 16;  // the rest of a padded head is zeros
     Stream keys{k, k_ring}, values{v, v_ring};
     Accumulator<16, step_keys> scores;
     Operand<16, step_keys> weights;
     const auto start_scores = [&] {
       const auto right = keys.wait().transposed();
       begin_products();
-      multiply_async<head_dim>(scores, q.at(warpgroup * kWarpgroupRows, 0), right, false);
+      multiply_async<depth>(scores, q.at(warpgroup * kWarpgroupRows, 0), right, false);
       commit_products();
     };
     const auto start_sum = [&] {
