@@ -1,7 +1,7 @@
 """Drawn combinations of shared prefixes, fp8, LoRA, context parallelism, accumulation and host memory.
 
 The models are dense ones and mixtures of experts. Those that have a multi-token prediction head may train it.
-Those that see take documents with images.
+Those that see take documents with images. Some are FP8 checkpoints.
 """
 
 import random
@@ -12,6 +12,7 @@ import pytest
 
 from harness.compare import relative_error
 from tests.support.adapters import adapted, with_adapted_experts
+from tests.support.fp8_checkpoints import quantise_folder
 from tests.support.models import MIXTURES, compile_program, random_model
 from tests.support.mtp import MtpHead, add_head
 from tests.support.prefix_trees import corpus_of, draw_documents, rows_of
@@ -88,6 +89,8 @@ def test_a_combination_is_as_near_to_plain_fp32_as_its_precision_alone(tmp_path,
     if family.startswith("qwen3_5") and not lora_r:
         add_head(tmp_path / "base", MtpHead(model.get_decoder()))
         plain["train_mtp"] = True
+    if seed % 3 == 1:
+        quantise_folder(tmp_path / "base")
     degree = combination["context_parallel"] = draw.choice(
         context_degrees(load_model(str(tmp_path / "base")), ranks)
     )
