@@ -18,7 +18,8 @@ from tests.support.mtp import MtpHead, add_head
 from tests.support.prefix_trees import corpus_of, draw_documents, rows_of
 from tests.support.updates import run_updates
 from tests.support.vision import images_for, seeing_model, with_drawn_images
-from trainer_compiler.spec import load_model
+from trainer_compiler.plan.planner import Planner
+from trainer_compiler.spec import load_model, make_job
 from trainer_compiler.spec.long_rows import context_degrees
 from trainer_runtime.checkpoints.adapter_sources import open_adapter
 from trainer_runtime.checkpoints.weight_sources import open_weights
@@ -113,6 +114,11 @@ def test_a_combination_is_as_near_to_plain_fp32_as_its_precision_alone(tmp_path,
         assert results.keys() == exact.keys()
         return np.array([relative_error(results[name], exact[name]) for name in exact])
 
+    if lora_r and combination["host_memory"]:  # the least budget streams the frozen weights
+        combination["host_memory"] = "1GB"
+        flags = plain | combination | {"precision": precision, "seq_len": SEQ_LEN}
+        job = make_job(load_model(str(tmp_path / "base")), f"{ranks}xcpu", **flags)
+        combination["memory_budget"] = Planner(job).smallest.peak_bytes
     combined = errors(
         first_update(tmp_path, drawn, f"{ranks}xcpu", precision=precision, **plain | combination)
     )
