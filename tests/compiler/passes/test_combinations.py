@@ -11,7 +11,7 @@ import numpy as np
 import pytest
 
 from harness.compare import relative_error
-from tests.support.adapters import adapted, with_adapted_experts
+from tests.support.adapters import DEFAULT_TARGETS, adapted, with_adapted_experts
 from tests.support.fp8_checkpoints import quantise_folder
 from tests.support.models import MIXTURES, compile_program, random_model
 from tests.support.mtp import MtpHead, add_head
@@ -24,10 +24,18 @@ from trainer_compiler.spec.long_rows import context_degrees
 from trainer_runtime.checkpoints.adapter_sources import open_adapter
 from trainer_runtime.checkpoints.weight_sources import open_weights
 from trainer_runtime.data import pack_rows
+from trainer_runtime.program import DROPOUT_KEYS
+from trainer_runtime.training.adapting import dropout_keys
 from trainer_runtime.weights.adapters import AdaptedWeights, AdapterChoices
 
 SEQ_LEN, RANK, ALPHA = 48, 3, 5
 PRECISIONS = "fp32", "bf16", "fp8-backward", "fp8"
+LORA_SETTINGS = [
+    {},
+    {"targets": [*DEFAULT_TARGETS, "embed_tokens", "lm_head"], "rank_pattern": {"v_proj": 2}},
+    {"modules_to_save": ["lm_head", "norm"], "alpha_pattern": {"q_proj": 7}},
+    {"trainable_token_indices": [0, 1, 2], "modules_to_save": ["o_proj"]},
+]
 FAMILIES = {
     "dense": ["qwen3_5", "qwen3", "llama"],
     "mixture": list(MIXTURES),
@@ -51,6 +59,9 @@ def first_update(folder, documents, gpus="cpu", **flags):
         )
     rows = rows_of(packed(folder, documents, program.expanded_len))
     assert any(row.images for row in rows) == flags["images"]
+    if flags.get("lora_dropout"):  # a token's masks are made to go with it, wherever it is packed
+        keys = dropout_keys(0, 1, 0, program.model.vocab_size)
+        rows = [replace(row, inputs=row.inputs | {DROPOUT_KEYS: keys[row.tokens]}) for row in rows]
     # The auxiliary loss depends on which documents share a row.
     trace = run_updates(program, weights, [rows], read_weights=False, router_aux_loss_coef=0)
     return {"loss": trace.outcomes[0][0], **trace.gradients}
@@ -97,7 +108,8 @@ def test_a_combination_is_as_near_to_plain_fp32_as_its_precision_alone(tmp_path,
     )
     if lora_r:
         adapt = with_adapted_experts if family in MIXTURES else adapted
-        adapt(model, RANK, ALPHA).save_pretrained(tmp_path / "adapter")
+        adapt(model, RANK, ALPHA, **draw.choice(LORA_SETTINGS)).save_pretrained(tmp_path / "adapter")
+        plain |= open_adapter(tmp_path / "adapter").build_keywords | {"lora_dropout": draw.choice([0, 0.2])}
 
     drawn = draw_documents(np.random.default_rng(seed), 12, forks=(1, 2, 3, 15), longest_branch=6)
     drawn = [(ids[:SEQ_LEN], labels[:SEQ_LEN]) for ids, labels in drawn]
