@@ -31,6 +31,11 @@ def write_config(spec: ModelSpec, folder: Path, fp8: bool) -> None:
     (folder / CONFIG_FILE).write_text(json.dumps(spec.to_config() | (settings if fp8 else {})))
 
 
+def write_documents(path: Path, vocab_size: int, count: int, length: int) -> None:
+    documents = np.random.default_rng(0).integers(vocab_size, size=(count, length)).tolist()
+    path.write_text("".join(f"{json.dumps({'input_ids': ids})}\n" for ids in documents))
+
+
 def write_weights(folder: Path) -> bytes:
     """Writes and syncs the weights of the config in `folder`. Gives the index, without which none loads."""
     spec = load_model(folder)

@@ -1,4 +1,4 @@
-"""Notes what a starting run is doing, many times a second, for whole_job.py. Python imports it by itself."""
+"""Notes what a starting run is doing, many times a second, for stages.py. Python imports it by itself."""
 
 import os
 import sys
@@ -10,6 +10,7 @@ INTERVAL_SECONDS = 0.03
 # The first of these functions that any thread is in names the stage.
 STAGES = {
     "Loop._update": "The first update",
+    "score": "Evaluating",
     "load_checkpoint": "Loading the checkpoint",
     "Checksum.total": "The rest of the checksum",
     "load_frozen": "Loading the frozen weights",
@@ -27,9 +28,15 @@ STAGES = {
     "require_gpus": "Opening the GPU",
     "_find_and_load": "Python and imports",
     "Package.program": "Reading the package",
+    "compile_sources": "nvcc",
+    "Planner.fastest": "Planning",
+    "compile_job": "Writing and checking the program",
+    "figures": "Writing the report",
+    "_compile_into": "Writing the package",
     "_build_in_cache": "Finding the build",
     "job_for_run": "Choosing the job",
     "prepare_run": "Reading the data",
+    "read_corpus": "Reading the data",
 }
 
 

@@ -27,6 +27,17 @@ TC_DEVICE void embedding(Matrix<bf16> table, const int32_t* tokens, Matrix<bf16>
   }
 }
 
+// A block rounds one token's row of the master weights.
+template <class Config>
+TC_DEVICE void embedding(Matrix<float> table, const int32_t* tokens, Matrix<bf16> out) {
+  const float* source = table.row(tokens[blockIdx.x]);
+  for (int column = threadIdx.x * kVectorSize; column < Config::width; column += Config::threads * kVectorSize) {
+    float values[kVectorSize];
+    load(values, source + column);
+    store(out.row(blockIdx.x) + column, values);
+  }
+}
+
 // A thread's vector of columns of a sum of rows. Blocks along y share the columns.
 template <class Config>
 struct RowSum {
