@@ -48,8 +48,8 @@ def fill_weights(rank: LoneRank, seed: int) -> None:
             values = weights.read(run.tensor.name, 0, filled)
             if scale_port:  # such a group holds only matrices, which share their initialiser
                 scale = e4m3_scale(_WIDEST_DRAW * run.tensor.initialiser.b)
-                rank.write(scale_port, np.array([scale], np.float32))
-                values /= scale
+                rank.write(scale_port, np.full(scale_port.size, scale, np.float32))
+                values /= scale if flat.dtype == "e4m3" else 1
             rank.write(shard.columns(0, filled), values.astype(NUMPY_DTYPES[flat.dtype], copy=False))
             while count := min(filled, shard.size - filled):
                 rank.copy(shard.columns(0, count), shard.columns(filled, filled + count))
