@@ -4,9 +4,7 @@ from __future__ import annotations
 
 import hashlib
 import json
-import os
 from collections.abc import Iterator
-from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
 
 import numpy as np
@@ -19,7 +17,6 @@ from trainer_runtime.weights.tensor_files import TensorHeader, tensor_header
 
 # Each block of a tensor has its own random stream, so a rank draws only what it holds.
 _BLOCK = 1 << 16
-_MOST_THREADS = 16  # seeding a block holds the GIL, and a host's other ranks are drawing too
 _FILE_BYTES = 5_000_000_000
 _TOKEN_KEYS = ("bos_token_id", "eos_token_id", "pad_token_id")
 
@@ -53,12 +50,8 @@ class RandomWeights:
         stream = int.from_bytes(hashlib.sha256(name.encode()).digest()[:16], "little")
         origin = start - start % _BLOCK
         values = np.empty(stop - origin, np.float32)
-
-        def draw_block(first: int) -> None:
+        for first in range(origin, stop, _BLOCK):
             _draw(self._initialisers[name], [stream, first, self._seed], values[first - origin :][:_BLOCK])
-
-        with ThreadPoolExecutor(min(len(os.sched_getaffinity(0)), _MOST_THREADS)) as pool:
-            list(pool.map(draw_block, range(origin, stop, _BLOCK)))
         return values[start - origin :]
 
     def read_carried(self, name: str) -> Iterator[bytes]:

@@ -25,7 +25,7 @@ from trainer_runtime.checkpoints.manifest import read_manifest
 from trainer_runtime.checkpoints.rank_export import export_from_ranks
 from trainer_runtime.training import saving
 from trainer_runtime.training.exporting import export_folder
-from trainer_runtime.weights import export, shards, tensor_files
+from trainer_runtime.weights import checksums, export, shards, tensor_files
 
 SIDE_FILES = {
     "tokenizer_config.json": b'\xef\xbb\xbf{ "kept":\r\n"as it is" }',
@@ -238,6 +238,8 @@ def test_saving_and_resuming_hold_a_few_small_files_and_an_export_holds_one(tmp_
 
     for module in (shards, export):
         monkeypatch.setattr(module, "SPAN_ELEMENTS", chunk // 4)
+    for module in (shards, checksums):
+        monkeypatch.setattr(module, "FILL_BYTES", chunk)
     monkeypatch.setattr(reader, "CHUNK_BYTES", chunk)
     monkeypatch.setattr(tensor_files, "CHUNK_BYTES", chunk)
     monkeypatch.setattr(writer, "FILE_BYTES", 4 * chunk)
