@@ -10,25 +10,23 @@ and then one line of JSON.
 """
 
 import json
-import os
 import shlex
 import shutil
 import signal
 import subprocess
 import sys
 import time
-from collections import defaultdict
 from collections.abc import Sequence
 from concurrent.futures import ThreadPoolExecutor
 from dataclasses import dataclass
 from pathlib import Path
 
 import click
-import numpy as np
 
 from benchmarks.disk import BLOCK_BYTES, evict, files_in, timed
 from benchmarks.processes import as_flags, print_table
-from benchmarks.random_folder import write_config, write_weights
+from benchmarks.random_folder import write_config, write_documents, write_weights
+from benchmarks.stages import POLL_SECONDS, sampled, seconds_by_stage
 from trainer_compiler.spec import load_model
 from trainer_runtime.errors import UserError
 from trainer_runtime.system.commands import run_command
@@ -36,9 +34,7 @@ from trainer_runtime.training.logs.metrics import read_records
 from trainer_runtime.training.output_folder import OutputFolder
 from trainer_runtime.weights.layout import INDEX_FILE
 
-POLL_SECONDS = 0.02
 DOCUMENTS_IN_A_ROW = 4
-SAMPLER = Path(__file__).with_name("stage_sampler")
 ALLOWED_FACTOR, ALLOWED_SECONDS = 1.3, 10  # of dd's time, and beyond it
 TOTAL, DD, ALLOWED = "To the end of the first update", "dd on the same files", "1.3 x dd + 10 s"
 
@@ -67,36 +63,18 @@ class Job:
         folder, log = OutputFolder(self.folder / output), self.folder / "stages.log"
         saved, updated = max(folder.checkpoint_steps(), default=0), None
         earlier = [it for it in read_records(folder.metrics) if it["step"] == saved + 1]
-        environment = os.environ | {
-            "PYTHONPATH": os.pathsep.join(filter(None, [str(SAMPLER), os.environ.get("PYTHONPATH")])),
-            "STAGE_SAMPLER_PARENT": str(os.getpid()),
-            "STAGE_SAMPLER_LOG": str(log),
-        }
-        log.unlink(missing_ok=True)
-        command, started = self.command(output, *flags), time.time()
-        with subprocess.Popen(command, stdout=sys.stderr, env=environment, start_new_session=True) as run:
-            try:
-                while not updated or until == "final" or not (folder.path / (until or "")).exists():
-                    time.sleep(POLL_SECONDS)
-                    ended, records = run.poll() is not None, read_records(folder.metrics)
-                    if not updated and any(it["step"] == saved + 1 and it not in earlier for it in records):
-                        updated = time.time()
-                    if ended:
-                        break
-            finally:
-                if run.poll() is None:
-                    os.killpg(run.pid, signal.SIGKILL)
+        started = time.time()
+        with sampled(self.command(output, *flags), log) as run:
+            while not updated or until == "final" or not (folder.path / (until or "")).exists():
+                time.sleep(POLL_SECONDS)
+                ended, records = run.poll() is not None, read_records(folder.metrics)
+                if not updated and any(it["step"] == saved + 1 and it not in earlier for it in records):
+                    updated = time.time()
+                if ended:
+                    break
         if not updated or run.returncode not in (0, -signal.SIGKILL):
             raise UserError(f"`train` ended with status {run.returncode}, or made no update; see above.")
         return seconds_by_stage(log, started, updated) | {TOTAL: updated - started}
-
-
-def seconds_by_stage(log: Path, started: float, ended: float) -> dict[str, float]:
-    seconds: dict[str, float] = defaultdict(float)
-    for moment, _, stage in (line.partition(" ") for line in log.read_text().splitlines()):
-        if float(moment) <= ended:
-            seconds[stage], started = seconds[stage] + float(moment) - started, float(moment)
-    return dict(seconds)
 
 
 def dd_rate(paths: Sequence[Path]) -> float:
@@ -107,12 +85,6 @@ def dd_rate(paths: Sequence[Path]) -> float:
 
 def size_of(paths: Sequence[Path]) -> int:
     return sum(path.stat().st_size for path in paths)
-
-
-def write_data(path: Path, vocab_size: int, seq_len: int, rows: int) -> None:
-    shape = rows * DOCUMENTS_IN_A_ROW, seq_len // DOCUMENTS_IN_A_ROW
-    documents = np.random.default_rng(0).integers(vocab_size, size=shape).tolist()
-    path.write_text("".join(f"{json.dumps({'input_ids': ids})}\n" for ids in documents))
 
 
 @click.command(help=__doc__, context_settings={"ignore_unknown_options": True})
@@ -142,7 +114,8 @@ def whole_job(
     began, spec, halfway = time.time(), load_model(model), max_steps // 2
     job = Job(folder, [*as_flags(seq_len=seq_len, max_steps=max_steps, save_steps=halfway), *flags])
     write_config(spec, folder / "model", fp8_checkpoint)
-    write_data(folder / "data.jsonl", spec.vocab_size, seq_len, max_steps)
+    documents = max_steps * DOCUMENTS_IN_A_ROW, seq_len // DOCUMENTS_IN_A_ROW
+    write_documents(folder / "data.jsonl", spec.vocab_size, *documents)
     with ThreadPoolExecutor() as pool:
         builds = [pool.submit(job.build, *shlex.split(further)) for further in ("", *also)]
         index = write_weights(folder / "model")

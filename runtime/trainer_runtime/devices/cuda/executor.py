@@ -194,5 +194,5 @@ class GpuRank:
                     self._peers.position = position
                     self._peers.advance()
                 # A nap is short beside the wait so far, and so adds little to it.
-                time.sleep(min((time.perf_counter() - started) / 100, LONGEST_NAP_SECONDS))
+                time.sleep(min((time.perf_counter() - started) / 1000, LONGEST_NAP_SECONDS))
         self.waited_seconds += time.perf_counter() - started
