@@ -10,6 +10,7 @@ and then one line of JSON.
 """
 
 import json
+import os
 import shlex
 import shutil
 import signal
