@@ -10,7 +10,9 @@ from trainer_compiler.ir import Graph
 from trainer_compiler.ir.scope import Part
 from trainer_compiler.models import Definition
 from trainer_compiler.passes.autodiff import differentiate
-from trainer_compiler.passes.fp8 import round_backward, scales_into_producer, to_fp8
+from trainer_compiler.passes.fp8 import round_backward, to_fp8
+from trainer_compiler.passes.fp8.folds import FOLDS
+from trainer_compiler.passes.fp8.swiglu import with_casting_swiglu
 from trainer_compiler.passes.fusion import AFTER_AUTODIFF, BEFORE_AUTODIFF, Fusion, Pattern, Price, fuse
 from trainer_compiler.passes.groups import Group, lay_out_groups
 from trainer_compiler.passes.narrow import drop_unread_outputs
@@ -76,8 +78,9 @@ def lower(
     sharded = shard(after["fuse"], groups, job.ranks)
     after["shard"] = training = sharded.graph
     if job.uses_fp8:
-        training = round_backward(to_fp8(sharded), price) if job.precision == "fp8" else to_fp8(sharded)
-        after["fp8"] = training = fused(training, [scales_into_producer])
+        rounds_more = job.precision == "fp8"
+        training = with_casting_swiglu(to_fp8(sharded), price, compress=rounds_more)
+        after["fp8"] = training = fused(round_backward(training, price) if rounds_more else training, FOLDS)
     after["optimizer"] = add_optimizer(training, model.losses, groups, job.ranks, job.accumulates)
 
     return Lowered(after, groups, fusions)

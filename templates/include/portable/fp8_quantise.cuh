@@ -19,6 +19,12 @@ struct ThreadTile {
 
   // In a grid of (tiles down a band, tiles across, bands).
   TC_DEVICE ThreadTile() : ThreadTile(blockIdx.z * band + blockIdx.x, blockIdx.y) {}
+
+  static TC_DEVICE ThreadTile at(int row, int column) {
+    ThreadTile tile;
+    tile.row = row, tile.column = column;
+    return tile;
+  }
 };
 
 template <class Config>

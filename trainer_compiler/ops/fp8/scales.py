@@ -153,15 +153,20 @@ class ScalesKernel(Implementation[Op]):
     def obstacle(self) -> str | None:
         return vector_obstacle(self.inputs[0], self.inputs[0].shape[1])
 
-    def scan(self, kernel: Kernel, found: Mapping[Along, Tensor], **matrices: Tensor) -> Sequence[Call]:
-        require_aligned(*matrices.values())
+    def scan_grid(self) -> tuple[tuple[int, int], int]:
+        """The grid, and the batches that a warp takes."""
         rows, columns = self.inputs[0].shape
         across, down = ceil_div(columns, WARP_SIZE * VECTOR_SIZE), ceil_div(rows, WARP_SIZE)
         wanted = self.target.multiprocessors * self.warps_per_multiprocessor
         batches = max(1, min(self.most_batches, across * down // wanted))
+        return (ceil_div(across * WARP_SIZE, self.threads), ceil_div(down, batches)), batches
+
+    def scan(self, kernel: Kernel, found: Mapping[Along, Tensor], **matrices: Tensor) -> Sequence[Call]:
+        require_aligned(*matrices.values())
+        (rows, columns), (grid, batches) = self.inputs[0].shape, self.scan_grid()
         config = {**kernel.config, "of_rows": "rows" in found, "of_columns": "columns" in found}
         launch = replace(kernel, config=config).launch(
-            (ceil_div(across * WARP_SIZE, self.threads), ceil_div(down, batches)),
+            grid,
             **scale_arguments(found, next(iter(matrices.values()))),
             rows=rows,
             columns=columns,

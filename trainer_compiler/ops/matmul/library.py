@@ -3,14 +3,18 @@
 from __future__ import annotations
 
 from collections.abc import Mapping, Sequence
+from dataclasses import dataclass
 
-from trainer_compiler.ir import Type
+import numpy as np
+
+from trainer_compiler.ir import Type, require
 from trainer_compiler.ops.fp8.quantise import size_obstacle
 from trainer_compiler.ops.launch.column_groups import VECTOR_SIZE, require_aligned
 from trainer_compiler.ops.launch.implementation import Call, Kernel, Tensors, ceil_div, implements
 from trainer_compiler.ops.matmul.epilogues import Store
-from trainer_compiler.ops.matmul.layout import Layout
+from trainer_compiler.ops.matmul.layout import Axes, Layout
 from trainer_compiler.ops.matmul.operator import Matmul
+from trainer_compiler.ops.matmul.scaling import Scaling
 from trainer_compiler.ops.matmul.two_pass import TwoPassMatmul
 from trainer_runtime.program import Gemm
 from trainer_runtime.tensor import Tensor
@@ -19,7 +23,32 @@ from trainer_runtime.tensor import Tensor
 _WORKSPACE = Type("u8", (32 << 20,))
 
 
-@implements(Matmul)
+@dataclass(frozen=True)
+class _Deferred(Scaling, kind="deferred_scaling"):
+    """E4M3 factors whose scales are no operands of the matmul."""
+
+    @property
+    def axes(self) -> Axes:
+        return {}
+
+    def check(self, operands: Mapping[str, Type]) -> None:
+        require(operands["a"].dtype == "e4m3", "takes E4M3")
+
+    def applied(self, sums: np.ndarray, operands: Mapping[str, np.ndarray]) -> np.ndarray:
+        return sums
+
+
+_DEFERRED = _Deferred()
+
+
+@dataclass(frozen=True)
+class UnscaledMatmul(Matmul, name="unscaled_matmul"):
+    """(a, b), both in E4M3 -> their sums in bf16. The kernel that reads those applies the scales."""
+
+    scaling: Scaling | None = _DEFERRED
+
+
+@implements(Matmul, UnscaledMatmul)
 class LibraryMatmul(TwoPassMatmul):
     """Calls cuBLASLt. Its vector scales exist only on Hopper, so a kernel of ours applies any afterwards.
 
@@ -44,7 +73,8 @@ class LibraryMatmul(TwoPassMatmul):
         )
 
     def extra_traffic(self) -> int:
-        rescaling = 2 * self.operator.infer(self.inputs)[0].nbytes if self.operator.scaling else 0
+        rescales = "a_scales" in self.operator.operands
+        rescaling = 2 * self.operator.infer(self.inputs)[0].nbytes if rescales else 0
         return super().extra_traffic() + rescaling
 
     def multiply(
@@ -54,8 +84,11 @@ class LibraryMatmul(TwoPassMatmul):
         transposes = layout.transpose_a, layout.transpose_b
         if not scaling or a.dtype != "e4m3":
             return [Gemm(a, b, addend, out, *transposes, workspace[0])]
-        require_aligned(out, addend or out)
         sums, (rows, columns) = workspace[1] if len(workspace) > 1 else out, out.shape
+        gemm = Gemm(a, b, None, sums, *transposes, workspace[0], fast_sums=not scaling.per_column)
+        if scaling == _DEFERRED:
+            return [gemm]
+        require_aligned(out, addend or out)
         config = {"add": bool(addend), "scale_columns": scaling.per_column}
         kernel = Kernel("portable/fp8_rescale.cuh", "rescale", config, threads=256)
         launch = kernel.launch(
@@ -68,4 +101,4 @@ class LibraryMatmul(TwoPassMatmul):
             rows=rows,
             vectors_per_row=columns // VECTOR_SIZE,
         )
-        return [Gemm(a, b, None, sums, *transposes, workspace[0], fast_sums=not scaling.per_column), launch]
+        return [gemm, launch]
