@@ -18,6 +18,7 @@ from trainer_compiler.ops.launch.implementation import (
 )
 from trainer_compiler.ops.pointwise import sigmoid
 from trainer_compiler.ops.small_weights import SumsWeightGradients, no_sums
+from trainer_runtime.tensor import Tensor
 
 # Up to this width a warp covers a group with one vector a lane.
 WIDEST_HEAD = 256
@@ -186,8 +187,11 @@ class NormKernel(Implementation[Norm]):
             return ()
         return (Type("f32", (self.groups.blocks, self.operator.width)),)
 
+    def input_arguments(self, inputs: Tensors) -> dict[str, Tensor]:
+        return dict(zip(self.input_names, inputs, strict=False))
+
     def calls(self, inputs: Tensors, outputs: Tensors, workspace: Tensors) -> Sequence[Call]:
-        tensors = dict(zip(self.input_names, inputs, strict=False))
+        tensors = self.input_arguments(inputs)
         if self.frozen:
             outputs = (outputs[0], no_sums(inputs[0]), *outputs[1:])
         tensors.update(zip(self.output_names, outputs, strict=True))

@@ -1,7 +1,9 @@
-// The norms whose results go to fp8 matmuls. They find those results' scales as they write them.
+// The norms whose results go to fp8 matmuls. They find those results' scales as they write them, and their
+// gradients can take an fp8 matmul's unscaled sums.
 #pragma once
 
 #include "common/fp8.cuh"
+#include "portable/fp8_rescale.cuh"
 #include "portable/norm.cuh"
 
 namespace tc {
@@ -82,6 +84,50 @@ TC_DEVICE void rms_norm_grad_with_scales(Matrix<bf16> dy, Matrix<bf16> x, const 
     result.store(group, norm.backward(group, dy, x) + addend);
   });
   result.finish();
+  norm.store_dw(partial_dw);
+}
+
+// Calls visit(group, dy, x, other), where dy is what `rescale` would have made of `sums`.
+template <class Config, class Visit>
+TC_DEVICE void for_each_group_of_sums(uint32_t tokens, Matrix<bf16> sums, const Pending<Config>& pending,
+                                      Matrix<bf16> x, Matrix<bf16> other, Visit visit) {
+  const auto scale_and_visit = [&](const Group<Config>& group, const auto& shares) {
+    const float row_scale = pending.row_scales[min(group.token, tokens - 1)];
+    const Share<Config>& terms = shares[2 + Pending<Config>::adds];
+    auto dy = Share<Config>::of([&](int v, int i) { return pending.scaled(shares[0].at[v][i], row_scale, terms.at[v][i]); });
+#pragma unroll
+    for (int v = 0; v < Config::vectors; ++v) unpack(dy.at[v], pack(dy.at[v]));
+    visit(group, dy, shares[1], shares[2]);
+  };
+  if constexpr (Pending<Config>::adds) for_each_group<Config>(tokens, {sums, x, other, pending.addend}, scale_and_visit);
+  else for_each_group<Config>(tokens, {sums, x, other}, scale_and_visit);
+}
+
+template <class Config>
+TC_DEVICE void rms_norm_grad_with_scales(Matrix<bf16> sums, Matrix<bf16> x, const bf16* w, Matrix<bf16> addend,
+                                         const float* sum_scales, const float* weight_scale,
+                                         Matrix<bf16> sum_addend, Matrix<bf16> dx, Matrix<float> partial_dw,
+                                         float* row_scales, float* column_scales, int64_t tokens) {
+  NormGradient<Config> norm(w);
+  ScaledResult<Config> result{dx, row_scales, column_scales};
+  const auto visit = [&](const auto& group, const auto& dy, const auto& x, const auto& addend) {
+    result.store(group, norm.backward(group, dy, x) + addend);
+  };
+  for_each_group_of_sums<Config>(tokens, sums, {sum_scales, weight_scale, sum_addend}, x, addend, visit);
+  result.finish();
+  norm.store_dw(partial_dw);
+}
+
+template <class Config>
+TC_DEVICE void gated_rms_norm_grad_of_sums(Matrix<bf16> sums, Matrix<bf16> x, const bf16* w, Matrix<bf16> z,
+                                           const float* sum_scales, const float* weight_scale,
+                                           Matrix<bf16> sum_addend, Matrix<bf16> dx, Matrix<float> partial_dw,
+                                           Matrix<bf16> dz, int64_t tokens) {
+  NormGradient<Config> norm(w);
+  const auto visit = [&](const auto& group, const auto& dy, const auto& x, const auto& z) {
+    norm.backward_through_gate(group, dy, x, z, dx, dz);
+  };
+  for_each_group_of_sums<Config>(tokens, sums, {sum_scales, weight_scale, sum_addend}, x, z, visit);
   norm.store_dw(partial_dw);
 }
 

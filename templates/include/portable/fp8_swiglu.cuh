@@ -11,6 +11,15 @@ namespace tc::swiglu {
 
 constexpr int kGroup = 2 * kVectorSize;  // the values that are compressed together
 
+TC_DEVICE Words<2> to_e4m3(const Vector& vector, float scale) {
+  float x[kVectorSize];
+  unpack(x, vector);
+  const float inverse = inverse_of_scale(scale);
+#pragma unroll
+  for (float& value : x) value *= inverse;
+  return {pack_e4m3(x[0], x[1], x[2], x[3]), pack_e4m3(x[4], x[5], x[6], x[7])};
+}
+
 // A block takes a row, and a thread one group of its columns after another.
 template <class Config>
 TC_DEVICE void forward(Matrix<const bf16> gate_up, const float* sum_scales, const float* weight_scale,
@@ -51,19 +60,11 @@ TC_DEVICE void forward(Matrix<const bf16> gate_up, const float* sum_scales, cons
   if constexpr (Config::hidden_scales_rows) {
     const float scale = __uint_as_float(scale_bits(block_max<Config::threads>(int(larger_of_pair(largest)))));
     if (threadIdx.x == 0) scales[row] = scale;
-    const float inverse = inverse_of_scale(scale);
     for (int group = threadIdx.x; Config::hidden_e4m3_rows && group < groups; group += Config::threads) {
-      Words<kGroup / 4> out;
-#pragma unroll
-      for (int v = 0; v < 2; ++v) {
-        float x[kVectorSize];
-        load(x, reinterpret_cast<const bf16*>(&shared_storage<Row>().at[v][group]));
-#pragma unroll
-        for (int i = 0; i < kVectorSize; i += 4) {
-          out.at[2 * v + i / 4] = pack_e4m3(x[i] * inverse, x[i + 1] * inverse, x[i + 2] * inverse, x[i + 3] * inverse);
-        }
-      }
-      out.store(copy.row(row) + group * kGroup);
+      Vector halves[2];
+      for (int v = 0; v < 2; ++v) halves[v].load(&shared_storage<Row>().at[v][group]);
+      const auto left = to_e4m3(halves[0], scale), right = to_e4m3(halves[1], scale);
+      Words<4>{left.at[0], left.at[1], right.at[0], right.at[1]}.store(copy.row(row) + group * kGroup);
     }
   }
 }
@@ -164,13 +165,12 @@ TC_DEVICE void backward(Matrix<const bf16> dhidden, Matrix<Kept> gate_up, const 
   if constexpr (Config::hidden_scales_columns) of_hidden.raise_scales(hidden_scales, own);
 }
 
-template <bool ByRows, bool ByColumns>
-struct Copies {
-  static constexpr bool by_rows = ByRows, by_columns = ByColumns;
+struct TransposedCopy {
+  static constexpr bool by_rows = false, by_columns = true;
 };
 
-// A block derives a tile of each result into shared memory, and then a warp writes each one's E4M3 copies. The
-// grid is (tiles down a band, tiles across, bands).
+// A block derives a tile of each result. Its threads write the plain copy as they go, and then a warp writes
+// each transposed one from shared memory. The grid is (tiles down a band, tiles across, bands).
 template <class Config, class Kept>
 TC_DEVICE void quantise_backward(Matrix<const bf16> dhidden, Matrix<Kept> gate_up, const float* sum_scales,
                                  const float* weight_scale, Matrix<const bf16> sum_addend,
@@ -178,42 +178,50 @@ TC_DEVICE void quantise_backward(Matrix<const bf16> dhidden, Matrix<Kept> gate_u
                                  Matrix<e4m3> transposed, const float* hidden_scales,
                                  Matrix<e4m3> transposed_hidden, int rows, int columns) {
   using Of = Derivative<Config, Kept>;
-  constexpr int tile = 64, band = 32, across = tile / kVectorSize, stride = Config::threads / across;
+  constexpr int tile = 64, band = 32, across = tile / kVectorSize;
+  constexpr int stride = Config::threads / across, steps = tile / stride;
   static_assert(Config::threads >= Of::kResults * kWarpSize && tile % stride == 0);
   __shared__ __align__(kVectorBytes) Vector tiles[Of::kResults][tile][across];
   const Of derivative{dhidden, gate_up, {sum_scales, weight_scale, sum_addend}, columns};
   const int top = (blockIdx.z * band + blockIdx.x) * tile, first = threadIdx.x / across;
   const int vector = threadIdx.x % across, column = blockIdx.y * tile + vector * kVectorSize;
   if (top >= rows) return;
+  const auto is_transposed = [](int result) {
+    return result < Of::kHidden ? Config::dgate_up_e4m3_columns : result == Of::kHidden && Config::hidden_e4m3_columns;
+  };
 
-  // Past an edge a thread repeats the last row or vector, and nothing reads what it derives.
+  // Past an edge a thread repeats the last row or vector, and writes none of it out.
   const int within = min(column, columns - kVectorSize);
-  typename Of::Operands operands[tile / stride];
+  typename Of::Operands operands[steps];
+  float of_row[steps];
 #pragma unroll
-  for (int i = 0; i < tile / stride; ++i) operands[i] = derivative.read(min(top + first + i * stride, rows - 1), within);
+  for (int i = 0; i < steps; ++i) {
+    const int row = min(top + first + i * stride, rows - 1);
+    operands[i] = derivative.read(row, within);
+    if constexpr (Config::dgate_up_e4m3_rows) of_row[i] = row_scales[row];
+  }
 #pragma unroll
-  for (int i = 0; i < tile / stride; ++i) {
+  for (int i = 0; i < steps; ++i) {
+    const int row = top + first + i * stride;
     const auto results = derivative(operands[i], within);
 #pragma unroll
-    for (int k = 0; k < Of::kHidden + Config::hidden_e4m3_columns; ++k) {
-      results.at[k].store(&tiles[k][first + i * stride][vector]);
+    for (int k = 0; k < Of::kResults; ++k) {
+      if (is_transposed(k)) results.at[k].store(&tiles[k][row - top][vector]);
+      if (Config::dgate_up_e4m3_rows && k < Of::kHidden && row < rows && column < columns) {
+        to_e4m3(results.at[k], of_row[i]).store(plain.row(row) + k * columns + column);
+      }
     }
   }
   __syncthreads();
 
   const int result = warp_index(), down = lane_index() / across * ThreadTile::rows;
-  if (result >= Of::kHidden + Config::hidden_e4m3_columns || top + down >= rows || column >= columns) return;
+  if (!is_transposed(result) || top + down >= rows || column >= columns) return;
   Vector packed[ThreadTile::rows];
 #pragma unroll
   for (int i = 0; i < ThreadTile::rows; ++i) packed[i].load(&tiles[result][down + i][vector]);
-  if (result == Of::kHidden) {
-    const auto own = ThreadTile::at(top + down, column);
-    store_copies<Copies<false, true>>(packed, own, nullptr, hidden_scales, transposed_hidden, transposed_hidden);
-  } else {
-    using Ways = Copies<Config::dgate_up_e4m3_rows, Config::dgate_up_e4m3_columns>;
-    const auto own = ThreadTile::at(top + down, result * columns + column);
-    store_copies<Ways>(packed, own, row_scales, column_scales, plain, transposed);
-  }
+  if (result == Of::kHidden) column_scales = hidden_scales, transposed = transposed_hidden;
+  const auto own = ThreadTile::at(top + down, result == Of::kUp ? columns + column : column);
+  store_copies<TransposedCopy>(packed, own, nullptr, column_scales, plain, transposed);
 }
 
 }  // namespace tc::swiglu

@@ -39,6 +39,14 @@ struct NormGradient : Norm<Config> {
     return (dunit + unit * -dunit.mean_product(unit)) * scale;
   }
 
+  // The same for a norm that is multiplied by silu(z). It stores both gradients.
+  TC_DEVICE void backward_through_gate(const Group<Config>& group, const Share<Config>& dy, const Share<Config>& x,
+                                       const Share<Config>& z, Matrix<bf16> dx, Matrix<bf16> dz) {
+    const Share<Config> dy_for_z = dy * z.map(silu_derivative);
+    group.store(dx, backward(group, dy * z.map(silu), x));
+    group.store(dz, dy_for_z * unit * this->gain());
+  }
+
   TC_DEVICE void store_dw(Matrix<float> partial_dw) const {
     if constexpr (!Config::frozen) store_block_sum(partial_dw, dw);
   }
@@ -90,9 +98,7 @@ TC_DEVICE void gated_rms_norm_grad(Matrix<bf16> dy, Matrix<bf16> x, const bf16* 
   NormGradient<Config> norm(w);
   for_each_group<Config>(tokens, {dy, x, z}, [&](const Group<Config>& group, const auto& shares) {
     const auto& [dy, x, z] = shares;
-    const Share<Config> dy_for_z = dy * z.map(silu_derivative);
-    group.store(dx, norm.backward(group, dy * z.map(silu), x));
-    group.store(dz, dy_for_z * norm.unit * norm.gain());
+    norm.backward_through_gate(group, dy, x, z, dx, dz);
   });
   norm.store_dw(partial_dw);
 }

@@ -1,4 +1,4 @@
-"""The norms whose results go to fp8 matmuls, and which find those results' scales as they write them."""
+"""The norms beside fp8 matmuls, which find their results' scales, or scale the sums that they read."""
 
 from __future__ import annotations
 
@@ -8,18 +8,22 @@ from dataclasses import dataclass, replace
 
 from trainer_compiler.ir import Operator
 from trainer_compiler.ops.fp8.scales import FindsScales, scale_arguments
+from trainer_compiler.ops.fp8.sums import ReadsSums
 from trainer_compiler.ops.launch.column_groups import ColumnGroups
 from trainer_compiler.ops.launch.implementation import Call, KernelCall, Tensors, implements, round_up
 from trainer_compiler.ops.norm import (
     GatedRmsNorm,
+    GatedRmsNormGrad,
     NormKernel,
     PortableGatedRmsNorm,
+    PortableGatedRmsNormGrad,
     PortableRmsNorm,
     PortableRmsNormGrad,
     RmsNorm,
     RmsNormGrad,
 )
 from trainer_runtime.program import Zero
+from trainer_runtime.tensor import Tensor
 
 
 @dataclass(frozen=True)
@@ -33,7 +37,12 @@ class _GatedRmsNormWithScales(FindsScales, GatedRmsNorm, name="gated_rms_norm_wi
 
 
 @dataclass(frozen=True)
-class _RmsNormGradWithScales(FindsScales, RmsNormGrad, name="rms_norm_grad_with_scales"):
+class _RmsNormGradWithScales(FindsScales, ReadsSums, RmsNormGrad, name="rms_norm_grad_with_scales"):
+    pass
+
+
+@dataclass(frozen=True)
+class _GatedRmsNormGradOfSums(ReadsSums, GatedRmsNormGrad, name="gated_rms_norm_grad_of_sums"):
     pass
 
 
@@ -42,6 +51,7 @@ WITH_SCALES: dict[type[Operator], type[FindsScales]] = {
     GatedRmsNorm: _GatedRmsNormWithScales,
     RmsNormGrad: _RmsNormGradWithScales,
 }
+OF_SUMS: dict[type[Operator], type[ReadsSums]] = {GatedRmsNormGrad: _GatedRmsNormGradOfSums}
 
 
 class _WholeRowStrides(ColumnGroups):
@@ -90,6 +100,29 @@ class _WithScales(NormKernel):
         return [*map(Zero, found.values()), replace(launch, arguments=arguments), *afterwards]
 
 
+class _OfSums(NormKernel):
+    """A norm's gradient whose kernel takes any pending operands after its own."""
+
+    header = "portable/fp8_norm.cuh"
+
+    @property
+    def reader(self) -> ReadsSums:
+        assert isinstance(self.operator, ReadsSums)
+        return self.operator
+
+    def config(self) -> dict[str, int | float]:
+        return super().config() | ({"pending": self.reader.pending} if self.reader.pending else {})
+
+    def input_arguments(self, inputs: Tensors) -> dict[str, Tensor]:
+        pending = self.reader.pending_arguments(inputs) if self.reader.pending else {}
+        return super().input_arguments(inputs) | pending
+
+
+@implements(_GatedRmsNormGradOfSums)
+class _PortableGatedRmsNormGradOfSums(_OfSums, PortableGatedRmsNormGrad):
+    pass
+
+
 @implements(_RmsNormWithScales)
 class _PortableRmsNormWithScales(_WithScales, PortableRmsNorm):
     pass
@@ -101,5 +134,5 @@ class _PortableGatedRmsNormWithScales(_WithScales, PortableGatedRmsNorm):
 
 
 @implements(_RmsNormGradWithScales)
-class _PortableRmsNormGradWithScales(_WithScales, PortableRmsNormGrad):
+class _PortableRmsNormGradWithScales(_WithScales, _OfSums, PortableRmsNormGrad):
     pass

@@ -46,6 +46,10 @@ class ReadsSums(Operator):
             first = rounded(first * row_scales[:, None] * weight_scale + sum(addend), "bf16")
         return super().reference([first, *others])
 
+    def traffic(self, inputs: Sequence[Type]) -> int:
+        """Counts the rows' scales twice, so that no fold ties with a matmul that applies them for free."""
+        return super().traffic(inputs) + sum(type.nbytes for type in self.parted(inputs)[1][:1])
+
     def overwritable(self, inputs: Sequence[Type]) -> Sequence[tuple[int, int]]:
         return super().overwritable(self.parted(inputs)[0])
 

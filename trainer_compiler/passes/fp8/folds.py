@@ -3,9 +3,10 @@
 from __future__ import annotations
 
 from collections.abc import Iterator
-from dataclasses import replace
+from dataclasses import asdict, replace
 
 from trainer_compiler.ir import Graph, Node, Value
+from trainer_compiler.ops.fp8.norms import OF_SUMS
 from trainer_compiler.ops.fp8.quantise import Quantise
 from trainer_compiler.ops.fp8.scales import Scales
 from trainer_compiler.ops.fp8.sums import ReadsSums
@@ -20,7 +21,9 @@ from trainer_compiler.passes.fusion.rewrite import Rewrite, sole_producer
 def scaling_into_reader(graph: Graph) -> Iterator[Rewrite]:
     """Leaves a matmul's scales, and what it adds, to the one kernel that reads its result."""
     for reader in graph.nodes:
-        if not isinstance(reader.operator, ReadsSums) or reader.inputs[0] in reader.inputs[1:]:
+        kind = OF_SUMS.get(type(reader.operator))
+        scaling = kind(**asdict(reader.operator)) if kind else reader.operator
+        if not isinstance(scaling, ReadsSums) or reader.inputs[0] in reader.inputs[1:]:
             continue
         result = reader.inputs[0]
         matmul = sole_producer(graph, result)
@@ -38,7 +41,7 @@ def scaling_into_reader(graph: Graph) -> Iterator[Rewrite]:
                 replace(matmul, operator=Matmul(operator.low_rank.layout), inputs=thin, outputs=(*addend,))
             )
         pending = operands["a_scales"], operands["b_scales"], *addend
-        scaling = replace(reader.operator, pending=len(pending))
+        scaling = replace(scaling, pending=len(pending))
         new.append(replace(reader, operator=scaling, inputs=(sums, *reader.inputs[1:], *pending)))
         yield Rewrite(f"a matmul's scales into {scaling.variant}", (matmul, reader), new, reader)
 

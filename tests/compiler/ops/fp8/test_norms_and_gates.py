@@ -1,16 +1,17 @@
 """A norm or gate that finds scales gives the plain one's bits, and the scales of exactly those."""
 
-from dataclasses import asdict
+from dataclasses import asdict, replace
 
 import numpy as np
 import pytest
 
 from harness.compare import assert_close
+from tests.compiler.ops.fp8.test_swiglu import result_and_sums
 from tests.support.operators import bf16, normal, on_both_backends, run_operator
 from trainer_compiler.ops.fp8.gates import GateWithScales
-from trainer_compiler.ops.fp8.norms import WITH_SCALES
+from trainer_compiler.ops.fp8.norms import OF_SUMS, WITH_SCALES
 from trainer_compiler.ops.fp8.scales import Scales
-from trainer_compiler.ops.norm import GatedRmsNorm, RmsNorm, RmsNormGrad
+from trainer_compiler.ops.norm import GatedRmsNorm, GatedRmsNormGrad, RmsNorm, RmsNormGrad
 from trainer_compiler.ops.pointwise import Pointwise
 
 BOTH = ((0, "rows"), (0, "columns"))
@@ -44,6 +45,25 @@ def test_gate_with_scales(backend, function, scales):
     check_scales(
         Pointwise(((function, (0,)), ("mul", (2, 1))), (3,)), GateWithScales, scales, inputs, backend
     )
+
+
+@on_both_backends
+@pytest.mark.parametrize("pending", [2, 3])
+@pytest.mark.parametrize("gated", [False, True])
+def test_a_norms_gradient_scales_sums_as_the_matmul_would(backend, gated, pending):
+    rng, rows = np.random.default_rng(0), 3008 if backend == "gpu" else 48
+    width, columns = (128, 384) if gated else (1040, 1040)
+    dy, (sums, *rest) = result_and_sums(backend, rows, columns, pending)
+    others = [normal(rng, rows, columns), normal(rng, width), normal(rng, rows, columns)]
+    plain = (
+        GatedRmsNormGrad(width, 1e-6, 0.0)
+        if gated
+        else WITH_SCALES[RmsNormGrad](width, 1e-6, 1.0, scales=BOTH)
+    )
+    folded = OF_SUMS[GatedRmsNormGrad](**asdict(plain)) if gated else plain
+    results = run_operator(replace(folded, pending=pending), [sums, *others, *rest], backend)
+    for result, wanted in zip(results, run_operator(plain, [dy, *others], backend), strict=True):
+        assert_close(result, wanted, 0)
 
 
 def check_scales(plain, kind, scales, inputs, backend):
