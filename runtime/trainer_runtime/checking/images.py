@@ -31,24 +31,19 @@ def with_images(row: Row, program: Program) -> Row:
     """For a Program with a tower, the row with those images at its start, and positions that vary by axis."""
     if program.tower is None:
         return row
-    positions = np.random.default_rng(0).integers(
-        TRIAL_TOKENS, size=(3, program.expanded_len), dtype=np.int32
-    )
+    random = np.random.default_rng(0)
+    positions = random.integers(TRIAL_TOKENS, size=(3, program.expanded_len), dtype=np.int32)
     return replace(row, images=_images(program.tower), positions=positions)
 
 
 def _images(tower: Tower) -> tuple[RowImage, ...]:
     """Those that fit the smallest pass, and whose patches all lie within a trial's window."""
-    room, side = (
-        min(tower.passes[0].tokens, TRIAL_TOKENS // tower.merge_size**2),
-        tower.merge_size * tower.patch_size,
-    )
+    room = min(tower.passes[0].tokens, TRIAL_TOKENS // tower.merge_size**2)
+    random, side = np.random.default_rng(0), tower.merge_size * tower.patch_size
     images, start = [], 0
     for rows, columns in _GRIDS:
         if start + rows * columns <= room:
-            pixels = np.random.default_rng(start).integers(
-                256, size=(rows * side, columns * side, 3), dtype=np.uint8
-            )
+            pixels = random.integers(256, size=(rows * side, columns * side, 3), dtype=np.uint8)
             images.append(RowImage(start, rows, columns, pixels.copy, _LEVELS))
             start += rows * columns
     return tuple(images)

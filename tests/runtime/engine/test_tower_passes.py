@@ -12,7 +12,7 @@ from hypothesis import given, settings
 from hypothesis import strategies as st
 
 from tests.support.models import compile_program
-from tests.support.trainers import stored_tensors, trainer, write_rows
+from tests.support.trainers import stored_tensors, trainer, trial_errors, write_rows
 from tests.support.updates import random_row, run_updates
 from tests.support.vision import row_with_images, seeing_model
 from trainer_compiler.plan.planner import Planner
@@ -165,3 +165,10 @@ def test_the_least_budget_has_room_for_the_tower(source, tmp_path, tower):
     assert planner.fits(least) and not planner.fits(round(0.9 * least))
     program = compile_program(tmp_path, seq_len=300, images=True, memory_budget=least)
     assert program.arena_bytes["device"] <= least
+
+
+@pytest.mark.parametrize("flags", [{}, {"gpus": "2xcpu", "context_parallel": 2, "share_prefixes": 2}])
+def test_check_tries_the_towers_operators(source, flags):
+    errors = trial_errors(built(source, **flags))
+    assert {"image_attention", "bias_scatter", "replace_rows"} <= {compute.operator for compute, _ in errors}
+    assert max(error for _, error in errors) < 1e-5

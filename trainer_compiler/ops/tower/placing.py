@@ -11,6 +11,7 @@ from trainer_compiler.ir import Builder, FirstTokens, Gradients, Node, Operator,
 from trainer_compiler.ops.launch.implementation import implements
 from trainer_compiler.ops.tower.layers import check_columns
 from trainer_compiler.ops.tower.row_kernel import RowKernel
+from trainer_runtime.program import TRIAL_TOKENS
 from trainer_runtime.tensor import Tensor
 
 
@@ -45,8 +46,8 @@ class BiasScatter(Operator, name="bias_scatter"):
     def trial_window(
         self, inputs: Sequence[Tensor], outputs: Sequence[Tensor], first_tokens: FirstTokens
     ) -> Window:
-        x, bias, places, rows = inputs
-        return Window(self, (first_tokens(x), bias, first_tokens(places), first_tokens(rows)))
+        x, _, places, rows = (tensor.leading(TRIAL_TOKENS) for tensor in inputs)
+        return Window(self, (x, inputs[1], places, rows))
 
 
 @dataclass(frozen=True)
