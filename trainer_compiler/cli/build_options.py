@@ -5,6 +5,7 @@ from __future__ import annotations
 import json
 from collections.abc import Mapping
 from contextlib import suppress
+from dataclasses import replace
 from pathlib import Path
 from typing import Any
 
@@ -197,6 +198,13 @@ def given_keywords(flags: Mapping[str, Any]) -> dict[str, Any]:
 def adapter_keywords(folder: Path) -> dict[str, Any]:
     """The keywords of a build that has exactly the adapters of a PEFT folder or a LoRA checkpoint."""
     return open_adapter(folder, verified=False).build_keywords
+
+
+def for_evaluation(job: JobSpec) -> JobSpec:
+    """The job without state for an adapter's saved modules, where those can be loaded as the base's own."""
+    if job.model.tie_word_embeddings or job.model.unquantised is not None or job.uses_fp8:
+        return job
+    return replace(job, lora=replace(job.lora, modules_to_save=()))
 
 
 def job_from_keywords(model: str, keywords: Mapping[str, Any]) -> JobSpec:

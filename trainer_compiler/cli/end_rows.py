@@ -33,9 +33,7 @@ def with_end_rows(job: JobSpec, data: RunData) -> JobSpec:
     trained = {rows.source.name for weight in weights for rows in weight.rows}
     if not (rows := rows_for(new, trained, job.lora.tokens)):
         return job
-    Console(is_main_process()).say(
-        printable(
-            f"The base has never stopped at {new[0].text}, so the adapter also trains that token's rows."
-        )
-    )
+    said = f"The base has never stopped at {new[0].text}, so the adapter also trains that token's rows"
+    follows = ", and learns to write the base's own eos after it" if job.objective == "sft" else ""
+    Console(is_main_process()).say(printable(f"{said}{follows}."))
     return replace(job, lora=replace(job.lora, trainable_token_indices=tuple(rows.items())))

@@ -18,7 +18,8 @@ from trainer_runtime.program import DROPOUT_KEYS, Program
 from trainer_runtime.training.batches import Batch
 from trainer_runtime.training.options import TrainingOptions
 from trainer_runtime.training.output_folder import OutputFolder
-from trainer_runtime.weights.adapter_fit import check_evaluates, check_fits_tower, check_trains
+from trainer_runtime.weights.adapter_fit import check_evaluates, check_fits_tower, check_trains, held_tensors
+from trainer_runtime.weights.adapter_names import module_of
 from trainer_runtime.weights.adapters import DEFAULT_ALPHA, AdaptedWeights, AdapterChoices
 from trainer_runtime.weights.layout import Weights
 from trainer_runtime.weights.stored_adapter import StoredAdapter
@@ -113,7 +114,8 @@ def remarks(program: Program, weights: Weights | None, training: bool) -> list[s
             found.append(
                 f"{start.folder} had a lora_dropout of {dropout}, and this build has {lora.dropout:g}."
             )
-        if program.job.precision != "fp32" and check_evaluates(start, program.model):
+        merged = start.layout.parts.keys() - held_tensors(start, program.model)
+        if program.job.precision != "fp32" and any(map(module_of, merged)):
             found.append(
                 f"This build has no place for parts of {start.folder}, so it merges those into the base, "
                 "rounded as `export --merge` does. `trainer-compiler eval` builds for the adapter."

@@ -5,6 +5,7 @@ from __future__ import annotations
 import json
 import shlex
 import zlib
+from collections.abc import Collection
 
 from trainer_runtime.errors import UserError
 from trainer_runtime.program import Model, Program
@@ -17,6 +18,7 @@ from trainer_runtime.weights.adapter_names import (
     module_of,
     original_of,
 )
+from trainer_runtime.weights.fp8_checkpoints import SCALE_SUFFIX
 from trainer_runtime.weights.stored_adapter import StoredAdapter
 
 
@@ -50,13 +52,12 @@ def check_trains(adapter: StoredAdapter, model: Model) -> None:
         raise _other_build(adapter, model)
 
 
-def check_evaluates(adapter: StoredAdapter, model: Model) -> bool:
-    """Checks that what the build has no place for can be merged into its base. Says whether there is any."""
+def check_evaluates(adapter: StoredAdapter, model: Model) -> None:
+    """Checks that what the build has no place for can be merged into its base."""
     _check_base(adapter, model)
     merged = adapter.layout.parts.keys() - held_tensors(adapter, model)
-    if AdapterChanges(adapter, merged, bool(model.ties)).unties:
+    if AdapterChanges(adapter, merged, bool(model.ties)).unties or _changes_fp8(adapter, merged, model):
         raise _other_build(adapter, model)
-    return bool(merged)
 
 
 def _check_base(adapter: StoredAdapter, model: Model) -> None:
@@ -64,6 +65,17 @@ def _check_base(adapter: StoredAdapter, model: Model) -> None:
     if adapter.vocab_size not in (None, model.vocab_size) or highest >= model.vocab_size:
         raise _other_build(adapter, model)
     adapter.check_adapts(_shapes(model), model.name, whole=False)
+    if _changes_fp8(adapter, adapter.carried, model):
+        raise UserError(
+            f"{adapter.folder} replaces matrices that this build keeps as an FP8 checkpoint stores them. "
+            "Give the unquantised model as the base."
+        )
+
+
+def _changes_fp8(adapter: StoredAdapter, names: Collection[str], model: Model) -> bool:
+    """Whether these tensors change any that the build keeps in an FP8 checkpoint's own values."""
+    changes, scales = AdapterChanges(adapter, names, tied=False), (it.name for it in model.tensors)
+    return any(changes.touches(it.removesuffix(SCALE_SUFFIX)) for it in scales if it.endswith(SCALE_SUFFIX))
 
 
 def check_fits_tower(adapter: StoredAdapter, program: Program) -> None:
