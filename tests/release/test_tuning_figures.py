@@ -7,11 +7,13 @@ import json
 import shutil
 from functools import cache
 from pathlib import Path
+from unittest import mock
 
 import pytest
 
 from tests.support.reports import compile_report
 from trainer_compiler.emit.sources import Sources
+from trainer_compiler.passes.fp8 import backward
 from trainer_compiler.plan.cost import CostModel, timing_key
 from trainer_compiler.tuning import store
 from trainer_compiler.tuning.migration import upgrade
@@ -43,7 +45,9 @@ def path(monkeypatch, tmp_path, saved):
 
 
 @cache
+@mock.patch.object(backward, "STRIP", 1 << 30)
 def present_launches():
+    """SwiGLU's inputs stay in bf16 here, as they do at odd widths. Compressed ones have keys of their own."""
     found = {}
     for gpus, flags in JOBS:
         compiled, sources = compile_report("tiny-hybrid", gpus, **flags)[0], Sources()

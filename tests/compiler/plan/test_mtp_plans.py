@@ -6,7 +6,7 @@ from dataclasses import replace
 import numpy as np
 import pytest
 
-from harness.compare import assert_close
+from harness.compare import assert_close, relative_error
 from tests.support.emulated_programs import KERNEL_SIZES, check_program_on_emulator, compile_for_emulator
 from tests.support.models import build_package, compile_program
 from tests.support.mtp import save_with_head
@@ -77,13 +77,19 @@ def test_the_kernels_agree_with_the_cpu_device_on_the_emulator(tmp_path):
 @pytest.mark.gpu
 @pytest.mark.parametrize("precision", ["bf16", "fp8"])
 def test_on_a_gpu_the_model_keeps_its_bits_and_the_head_agrees_with_the_cpu(tmp_path, precision):
-    def traced(gpus, train_mtp, steps=2):
+    """Two runs in fp8 round differently, so each is measured by its distance from the CPU's fp32."""
+
+    def traced(gpus, precision, train_mtp=True, steps=1):
         flags = {"seq_len": 512, "precision": precision, "train_mtp": train_mtp}
-        package = build_package("small-hybrid", tmp_path / f"{gpus}-{train_mtp}", gpus, **flags)
+        package = build_package("small-hybrid", tmp_path / f"{gpus}-{precision}-{train_mtp}", gpus, **flags)
         return train(program_file.load(package), package, steps=steps)
 
-    trace = traced("auto", True)
-    assert_same_bits(trace, traced("auto", False))
-    for name, gradient in traced("cpu", True, steps=1).gradients.items():
-        if name.startswith("mtp."):
-            assert_close(trace.gradients[name], gradient, 0.05 if precision == "bf16" else 0.15, name)
+    trace = traced("auto", precision, steps=2)
+    assert_same_bits(trace, traced("auto", precision, False, steps=2))
+    exact, on_the_cpu = (traced("cpu", it).gradients for it in ("fp32", precision))
+    for name in (name for name in exact if name.startswith("mtp.")):
+        assert_close(
+            trace.gradients[name], exact[name], 1.25 * relative_error(on_the_cpu[name], exact[name]), name
+        )
+        if precision == "bf16":
+            assert_close(trace.gradients[name], on_the_cpu[name], 0.05, name)
