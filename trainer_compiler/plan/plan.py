@@ -48,7 +48,9 @@ class Plan:
         schedules: dict[Entry, Schedule] = {"evaluate": self.evaluation}
         if self.lowered.scoring:
             schedules["score"] = self._schedule(self.lowered.scoring)
-        return {**schedules, **(self.estimator.tower.schedules if self.estimator.tower else {})}
+        if self.estimator.tower:
+            schedules.update(self.estimator.tower.schedules.items())
+        return schedules
 
     @cached_property
     def memory(self) -> Memory:

@@ -10,6 +10,7 @@ from trainer_compiler.plan.memory.storage import Storage
 from trainer_compiler.plan.plan import Plan
 from trainer_compiler.report import Row
 from trainer_compiler.report.step import NANOSECONDS
+from trainer_runtime.program import IMAGE_EMBEDDINGS
 
 
 def memory_at_peak(plan: Plan) -> dict[str, int]:
@@ -21,7 +22,7 @@ def memory_at_peak(plan: Plan) -> dict[str, int]:
         if storage.arena == "device" and storage.first <= position <= storage.last:
             kinds[_kind(storage)] += storage.size
     if plan.estimator.tower:
-        kinds["tower"] = plan.estimator.tower.lasting_bytes
+        kinds["tower"] += plan.estimator.tower.lasting_bytes
     largest_first = dict(sorted(kinds.items(), key=lambda kind: -kind[1]))
     return largest_first | {"unused": plan.peak_bytes - sum(kinds.values())}
 
@@ -83,6 +84,8 @@ def saved_rows(plan: Plan) -> list[Row]:
 
 
 def _kind(storage: Storage) -> str:
+    if storage.name == IMAGE_EMBEDDINGS:
+        return "tower"
     if storage.role == "frozen":
         return "frozen"
     return "accumulators" if storage.role == "accumulator" else storage.kind
