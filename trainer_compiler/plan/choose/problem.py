@@ -130,12 +130,7 @@ def measure(
     trial = schedule(checkpointed, cost, depth)
     profiles = [Profile(block) for block in sample.blocks]
     _measure_time(trial, sample, profiles, cost)
-    # Weights are worth keeping, and so worth counting exactly, only where backward cannot hide their gathers.
-    collectives = sum(
-        it.collective_seconds["backward"] + it.collective_seconds["recompute"] for it in profiles
-    )
-    is_hidden = collectives < sum(it.compute_seconds["backward"] for it in profiles)
-    update_bytes = _measure_memory(trial, sample, profiles, 0 if is_hidden else depth)
+    update_bytes = _measure_memory(trial, sample, profiles, depth)
 
     trained = equal_groups(groups, periods, job.ranks)
     masters = sum(len(it.blocks) * it.shard_bytes for it in trained)

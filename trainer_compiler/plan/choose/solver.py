@@ -23,6 +23,8 @@ LINK_USE = 0.9
 HIDING = 0.5
 # Lest memory be used for no gain, a byte is charged this share of the time that it takes to cross the link.
 MEMORY_PRICE = 0.001
+# Streamed weights are charged this share of their time on the link, since they leave it little slack.
+STREAMING_PRICE = 0.15
 # The size of the state is exact. The rest of an estimate is well within this share, and within the bytes of
 # offloaded state that pass through the GPU, which the sample does not show.
 DOUBTFUL_SHARE = 0.15
@@ -161,7 +163,7 @@ class Solver:
         waits = [self._program.real(problem.base_seconds) for _ in self._races]
         for (fetching, working), wait in zip(self._races, waits, strict=True):
             self._program.require(fetching - working, wait)
-        streaming = total(waits) + 2 * TRANSFER_PRICE * self._frozen.host_bytes / problem.host_rate
+        streaming = total(waits) + STREAMING_PRICE * self._frozen.host_bytes / problem.host_rate
         micro_step = self._recomputing + exposed + streaming + nudges
         self._price = problem.base_seconds + self._state.seconds + problem.micro_steps * micro_step
         self._size = self._peak + TIE_BREAK * self._unit / problem.base_seconds * self._price

@@ -122,7 +122,7 @@ class FrozenVariables:
 
     def __init__(self, problem: Problem, blocks: Sequence[BlockVariables], program: LinearProgram) -> None:
         self._frozen, self._ahead = problem.frozen, streamed_ahead(problem.prefetch_depth)
-        self._counts = [program.integer(len(it.groups), coarse=True) for it in problem.frozen]
+        self._counts = [program.integer(len(it.groups)) for it in problem.frozen]
         self.host_bytes = total(it.shard_bytes * n for it, n in zip(self._frozen, self._counts, strict=True))
         # For each block: what a pass fetches on average, and the room that it takes if it does fetch.
         self.fetched_bytes, self._room = [total(())] * len(blocks), [total(())] * len(blocks)
