@@ -17,7 +17,7 @@ from trainer_compiler.report.kernels import (
 from trainer_compiler.report.longer_rows import longer_row
 from trainer_compiler.report.memory import buffer_rows, memory_at_peak, saved_rows
 from trainer_compiler.report.step import fusion_rows, spans_of, step_parts, timeline_rows
-from trainer_compiler.report.tradeoffs import tradeoffs
+from trainer_compiler.report.tradeoffs import NO_TRADEOFFS, tradeoffs
 from trainer_compiler.report.weights import fp8_rows, weight_rows
 from trainer_runtime.program import Program
 from trainer_runtime.weights.fp8_checkpoints import SCALE_SUFFIX
@@ -33,9 +33,16 @@ PUBLISHED: dict[tuple[int, str, int, int], Row] = {
 
 
 def figures(
-    plan: Plan, program: Program, sources: Sequence[ReportedSource], cubins: Sequence[ReportedCubin]
+    plan: Plan,
+    program: Program,
+    sources: Sequence[ReportedSource],
+    cubins: Sequence[ReportedCubin],
+    with_tradeoffs: bool = True,
 ) -> Report:
-    """Reads a plan into its report. `cubins` is empty for a build that did not run nvcc."""
+    """Reads a plan into its report. `cubins` is empty for a build that did not run nvcc.
+
+    The tradeoffs are plans for other amounts of memory, which take several times as long as the job's own.
+    """
     job, seconds, steps = plan.job, plan.step_seconds, plan.job.accumulation_steps
     parameters = sum(
         math.prod(it.shape) for it in program.model.tensors if not it.name.endswith(SCALE_SUFFIX)
@@ -67,7 +74,12 @@ def figures(
         "step_parts": parts,
         "with_longer_row": longer_row(plan, parts),
         "memory_at_peak": memory_at_peak(plan),
-        **tradeoffs(plan, also_at=[published["peak_bytes"]] if published else []),
+        "has_tradeoffs": with_tradeoffs,
+        **(
+            tradeoffs(plan, [published["peak_bytes"]] if published else [])
+            if with_tradeoffs
+            else NO_TRADEOFFS
+        ),
         "rates": rate_rows(plan, spans),
         "fusions": fusion_rows(plan),
         "operators": operator_rows(plan, spans),

@@ -27,6 +27,7 @@ _NEAR = 1.05
 _CLEARANCE = 1.025
 # A job that needs less than this share of its budget has no choice to make.
 _NEGLIGIBLE = 0.1
+NO_TRADEOFFS: Report = {"with_more_host_memory": None, "budget_curves": []}
 _SECONDS = "predicted_step_seconds"
 
 
@@ -34,7 +35,7 @@ def tradeoffs(plan: Plan, also_at: Iterable[int] = ()) -> Report:
     """The report's curves and its advice on host memory. `also_at` are budgets that the curve must show."""
     job = plan.job
     if plan.peak_bytes < _NEGLIGIBLE * job.memory_budget:
-        return {"with_more_host_memory": None, "budget_curves": []}
+        return NO_TRADEOFFS
     own = _own_curve(plan, also_at)
     curves, advice = [{"host_memory": job.host_memory, "points": own}], None
     if not job.hardware.is_cpu and (usual := job.hardware.host_bytes) > job.host_memory:

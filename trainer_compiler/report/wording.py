@@ -217,6 +217,8 @@ def host_memory(report: Report) -> str:
         use += f" {_streaming(report)}"
     if allowed >= report["job"]["usual_host_memory"]:
         return f"{use} A usual node has no more for each GPU."
+    if not report["has_tradeoffs"]:
+        return f"{use} `trainer-compiler build` says what more would gain."
     if not more:
         return f"{use} {'More' if allowed else 'It'} would gain little or nothing."
     step = report["predicted_step_seconds"]
