@@ -16,13 +16,18 @@ from trainer_runtime.program import CheckpointTensor, Initialiser, Model
 from trainer_runtime.system import durable_files
 from trainer_runtime.tensor import NUMPY_DTYPES
 from trainer_runtime.weights.fp8_checkpoints import BLOCK, SCALE_SUFFIX
-from trainer_runtime.weights.layout import CONFIG_FILE, WeightFile
+from trainer_runtime.weights.layout import CONFIG_FILE, INDEX_FILE, WeightFile
 from trainer_runtime.weights.scratch import RandomWeights
 from trainer_runtime.weights.tensor_files import E4M3, TensorHeader, tensor_header, write_tensor_file
 
 DRAWN_ELEMENTS = 1_000_003  # and then repeated. A prime, so that no two rows are alike.
 FILES_AT_ONCE = 8
 FP8_SCALE = 2e-4
+
+
+def write_model(spec: ModelSpec, folder: Path) -> None:
+    write_config(spec, folder, fp8=False)
+    (folder / INDEX_FILE).write_bytes(write_weights(folder))
 
 
 def write_config(spec: ModelSpec, folder: Path, fp8: bool) -> None:

@@ -18,6 +18,7 @@ def sampled(command: Sequence[str], log: Path, **variables: str) -> Iterator[sub
     """Starts a Python command that writes its stages to `log`, and kills it if it is running at the end."""
     environment = os.environ | {
         "PYTHONPATH": os.pathsep.join(filter(None, [str(SAMPLER), os.environ.get("PYTHONPATH")])),
+        "PYTHONDONTWRITEBYTECODE": "",  # or every start would compile its modules again
         "STAGE_SAMPLER_PARENT": str(os.getpid()),
         "STAGE_SAMPLER_LOG": str(log),
     }

@@ -36,7 +36,7 @@ from trainer_runtime.errors import UserError
 from trainer_runtime.system.commands import run_command
 
 INTERFACES = ("train", "python", "eval")
-TIMED_SECONDS, FEWEST_UPDATES, MOST_UPDATES = 2.0, 3, 100
+FEWEST_UPDATES = 3
 
 
 class Finding(NamedTuple):
@@ -88,15 +88,12 @@ def print_ranking(title: str, unit: str, gaps: Sequence[tuple[Finding, Gap]]) ->
 @click.option("--gpu", default="H100", show_default=True)
 @click.option("--most-gpus", default=1, show_default=True, help="That a timed job may use.")
 @click.option("--model", "models", multiple=True, default=MODELS, help="Draw among these.")
-@click.option(
-    "--rows", type=(int, int), default=(1_000, 32_768), show_default=True, help="Least and most tokens."
-)
+@click.option("--rows", type=(int, int), default=(1_000, 32_768), show_default=True, metavar="LEAST MOST")
 @click.option("--interface", "interfaces", multiple=True, type=click.Choice(INTERFACES), default=INTERFACES)
 @click.option("--predict", is_flag=True, help="Rank the planner's predictions, and run nothing.")
-@click.option(
-    "--profile", is_flag=True, help="Split an update's gap by measured kernels, not predicted ones."
-)
+@click.option("--profile", is_flag=True, help="Split an update's gap by measured kernel times.")
 @click.option("--time-limit", default=math.inf, metavar="SECONDS", help="Stop then, and rank what was timed.")
+@click.option("--seconds", default=2.0, show_default=True, help="Of updates, through each interface.")
 @click.option("--folder", type=click.Path(exists=True, file_okay=False), help="Where weights are written.")
 def jobs(
     seed: int,
@@ -109,6 +106,7 @@ def jobs(
     predict: bool,
     profile: bool,
     time_limit: float,
+    seconds: float,
     folder: str | None,
 ) -> None:
     deadline, findings, left_out, failed = time.time() + time_limit, list[Finding](), dict[str, str](), False
@@ -124,7 +122,7 @@ def jobs(
         if predict:
             findings.append(Finding(str(drawn), "prediction", update_gap(plan)))
             return None
-        updates = min(max(FEWEST_UPDATES, round(TIMED_SECONDS / plan.step_seconds)), MOST_UPDATES)
+        updates = max(FEWEST_UPDATES, round(seconds / plan.step_seconds))
         with tempfile.TemporaryDirectory(dir=folder) as scratch:
             for finding in timed(Trial(drawn, Path(scratch), updates, deadline), plan, interfaces, profile):
                 findings.append(finding)

@@ -13,13 +13,12 @@ from typing import NamedTuple
 
 from benchmarks.jobs.draw import Drawn
 from benchmarks.processes import as_flags
-from benchmarks.random_folder import write_config, write_documents, write_weights
+from benchmarks.random_folder import write_documents, write_model
 from benchmarks.stages import POLL_SECONDS, sampled, seconds_by_stage
 from trainer_compiler.spec import load_model
 from trainer_runtime.errors import UserError
 from trainer_runtime.system.json_files import read_records
 from trainer_runtime.training.output_folder import OutputFolder
-from trainer_runtime.weights.layout import INDEX_FILE
 
 EVALUATING = "Evaluating"  # as the sampler names the stage
 _COMMAND = sys.executable, "-m", "trainer_compiler"
@@ -47,8 +46,7 @@ class Trial:
         self._model, self._data = self.folder / "model", self.folder / "data.jsonl"
         self._log, self._cache = self.folder / "stages.log", self.folder / "cache"
         spec = load_model(self.drawn.model)
-        write_config(spec, self._model, fp8=False)
-        (self._model / INDEX_FILE).write_bytes(write_weights(self._model))
+        write_model(spec, self._model)
         write_documents(self._data, spec.vocab_size, self.updates * self.drawn.ranks, self.drawn.seq_len)
 
     def train(self) -> Timing:
