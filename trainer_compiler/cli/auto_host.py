@@ -5,7 +5,6 @@ from __future__ import annotations
 from dataclasses import replace
 
 from trainer_compiler.plan.amounts import rounded_up
-from trainer_compiler.plan.choose.estimator import Estimator
 from trainer_compiler.spec import JobSpec
 from trainer_runtime.devices.host_memory import spare_host_memory
 
@@ -36,6 +35,8 @@ def missing_bytes(job: JobSpec) -> int:
     """
     if job.hardware.is_cpu:
         return 0
+    from trainer_compiler.plan.choose.estimator import Estimator  # with SciPy, which is slow to import
+
     estimator = Estimator(job)
     if 2 * estimator.least_state_bytes(0) < job.memory_budget:
         return 0
