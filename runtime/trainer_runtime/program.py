@@ -310,7 +310,13 @@ class FrozenGroup:
     name: str
     weights: Tensor  # a flat buffer, in the dtype in which the group is stored
     sharded: bool  # as a ParameterGroup is; otherwise every rank holds all of it
-    scale: Tensor | None = None  # f32, for weights in E4M3: a power of two for all, or one for each expert
+    # f32, for weights that are in E4M3 or that steps round to it: a power of two for all, or for each expert.
+    scale: Tensor | None = None
+
+    @property
+    def is_in_e4m3(self) -> bool:
+        """Whether the host rounds the weights under their scale, once and for all."""
+        return self.scale is not None and self.weights.dtype == "e4m3"
 
 
 @dataclass(frozen=True, slots=True)

@@ -34,7 +34,7 @@ class Group:
 
     @property
     def scale_name(self) -> str:
-        """The graph input that holds the scale of weights which are stored with one."""
+        """The graph input that holds the E4M3 scales of frozen weights."""
         return f"{self.weights_name}/scale"
 
     @property

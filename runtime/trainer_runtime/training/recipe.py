@@ -67,7 +67,7 @@ def describe_build(program: Program) -> Recipe:
         "seq_len": program.job.seq_len,
         "share_prefixes": program.expanded_len / program.job.seq_len,
         "precision": program.job.precision,
-        "base_precision": "fp8" if any(group.scale for group in program.frozen) else "bf16",
+        "base_precision": "fp8" if any(group.is_in_e4m3 for group in program.frozen) else "bf16",
         "cut_to_layers": layers_of_cut_build(program.model),
         "lora_r": program.model.lora_r,
         **describe_lora(program.model),
