@@ -60,6 +60,7 @@ def build(
     *,
     plan_only: bool = False,
     dump_graphs: bool = False,
+    with_tradeoffs: bool = True,
 ) -> dict[str, Any]:
     """Writes the package, or with `plan_only` just its reports and sources, and returns the report."""
     needs_nvcc = not plan_only and not job.hardware.is_cpu
@@ -68,7 +69,7 @@ def build(
     compiled = compile_job(job, tuning)
     cubins = compile_sources(compiled.sources, job.hardware.architecture) if needs_nvcc else []
     with stage("Writing the report"):
-        report = figures(compiled.plan, compiled.program, compiled.sources, cubins)
+        report = figures(compiled.plan, compiled.program, compiled.sources, cubins, with_tradeoffs)
     files = source_files(compiled.sources) | report_files(report)
     if dump_graphs:
         for index, (name, graph) in enumerate(compiled.plan.graphs.items()):
