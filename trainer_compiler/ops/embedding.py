@@ -19,21 +19,23 @@ from trainer_compiler.ops.launch.implementation import (
     round_up,
 )
 from trainer_runtime.program import TRIAL_VOCABULARY, Zero
-from trainer_runtime.tensor import Tensor
+from trainer_runtime.tensor import DType, Tensor
 
 HEADER = "portable/embedding.cuh"
 
 
 @dataclass(frozen=True)
 class Embedding(Operator, name="embedding"):
-    """(table [V, H], tokens [T]) -> the tokens' rows, [T, H]."""
+    """(table [V, H], tokens [T]) -> the tokens' rows, [T, H], rounded to `dtype` if one is given."""
+
+    dtype: DType | None = None
 
     def infer(self, inputs: Sequence[Type]) -> Sequence[Type]:
         table, tokens = inputs
         require(
             len(table.shape) == 2 and tokens == Type("i32", (tokens.size,)), "takes a table and token ids"
         )
-        return (Type(table.dtype, (tokens.size, table.shape[1])),)
+        return (Type(self.dtype or table.dtype, (tokens.size, table.shape[1])),)
 
     def reference(self, inputs: Sequence[np.ndarray]) -> Sequence[np.ndarray]:
         table, tokens = inputs
@@ -45,7 +47,8 @@ class Embedding(Operator, name="embedding"):
         return builder(EmbeddingGrad(table.shape[0]), dy, tokens), None
 
     def traffic(self, inputs: Sequence[Type]) -> int:
-        return 2 * self.infer(inputs)[0].nbytes  # only the tokens' rows are read
+        (out,) = self.infer(inputs)
+        return Type(inputs[0].dtype, out.shape).nbytes + out.nbytes  # only the tokens' rows are read
 
     def trial_window(
         self, inputs: Sequence[Tensor], outputs: Sequence[Tensor], first_tokens: FirstTokens
@@ -77,6 +80,10 @@ class EmbeddingGrad(Operator, name="embedding_grad"):
         result[present] += np.add.reduceat(dy[order], starts, axis=0, dtype=np.float64)
         return (result,)
 
+    def traffic(self, inputs: Sequence[Type]) -> int:
+        dy, _, *addend = inputs
+        return dy.nbytes + (2 * dy.widened().nbytes if addend else self.infer(inputs)[0].nbytes)
+
     def updates(self, inputs: Sequence[Type]) -> Sequence[tuple[int, int]]:
         return [(0, 2)] if "addend" in self.named(inputs) else []
 
@@ -97,7 +104,8 @@ class PortableEmbedding(Implementation[Embedding]):
     tier = "portable"
 
     def obstacle(self) -> str | None:
-        return vector_obstacle(self.inputs[0], self.inputs[0].shape[1])
+        (out,) = self.operator.infer(self.inputs)
+        return vector_obstacle(out, out.shape[1])
 
     def calls(self, inputs: Tensors, outputs: Tensors, workspace: Tensors) -> Sequence[Call]:
         (table, tokens), width = inputs, inputs[0].shape[1]
