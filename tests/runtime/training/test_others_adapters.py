@@ -11,6 +11,8 @@ import torch
 import transformers
 
 from tests.support.adapters import adapted, causal_lm, loss_of
+from tests.support.fp8_checkpoints import quantise_folder
+from tests.support.models import build_package
 from tests.support.reports import run_compiler
 from tests.support.trainers import (
     HYBRID,
@@ -26,9 +28,12 @@ from tests.support.trainers import (
     write_rows,
     write_source,
 )
+from trainer_compiler import pipeline
+from trainer_compiler.cli.build_options import adapter_keywords, for_evaluation, job_from_keywords
 from trainer_runtime.checkpoints.adapter_sources import open_adapter
 from trainer_runtime.errors import UserError
 from trainer_runtime.training.exporting import export_folder
+from trainer_runtime.weights.adapter_fit import check_evaluates
 from trainer_runtime.weights.model_config import flatten_config
 
 TARGETS, VOCABULARY = ["q_proj", "v_proj"], ["embed_tokens", "lm_head"]
@@ -141,6 +146,23 @@ def test_a_package_for_another_adapter_names_the_flags_that_train_it(tmp_path, c
     assert not status, said
     Trainer(tmp_path / "new").run("train", **job, adapter=theirs, gradient_accumulation_steps=2).succeeded()
     assert metrics(job["output_dir"])[0]["loss"] == pytest.approx(expected, rel=1e-5)
+
+
+def test_nothing_is_merged_into_the_kept_values_of_an_fp8_checkpoint(tmp_path):
+    job, theirs, _ = written_by_peft(tmp_path, UNTIED, "patterns")
+    quantise_folder(job["model"])
+    built = Trainer(build_package(job["model"], tmp_path / "trainer", "cpu", seq_len=16, lora_r=3))
+    built.run("eval", model=job["model"], data=job["data"], adapter=theirs).refused("--lora-rank-pattern")
+
+
+def test_eval_builds_no_state_for_saved_modules(tmp_path):
+    job, theirs, _ = written_by_peft(tmp_path, UNTIED, "saved")
+    evaluated = for_evaluation(
+        job_from_keywords(str(job["model"]), adapter_keywords(theirs) | {"gpus": "cpu"})
+    )
+    model = pipeline.compile_job(evaluated).program.model
+    check_evaluates(open_adapter(theirs), model)
+    assert all(".lora_" in tensor.name for tensor in model.adapters)
 
 
 def test_an_adapter_that_also_wraps_the_vision_tower_keeps_those_tensors(tmp_path, monkeypatch):
