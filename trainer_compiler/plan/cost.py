@@ -30,6 +30,8 @@ TIERS: dict[str, tuple[Tier, ...]] = {
 UNHIDDEN = 0.25
 # Each step round a ring of ranks costs about this long, however few the bytes.
 HOP_SECONDS = 3e-6
+# Beside streamed weights, a transfer to the host delays those to the GPU by this share of its own time.
+DUPLEX_COST = 0.55
 # What an fp8 matmul sustains over a bf16 one, on a GPU whose spec does not say. Its peak is twice as high.
 _FP8_GAIN = 1.8
 

@@ -15,6 +15,7 @@ from trainer_compiler.plan.choose.linear_program import Linear, LinearProgram, S
 from trainer_compiler.plan.choose.placement import Placement
 from trainer_compiler.plan.choose.problem import TRANSFER_PRICE, Problem, Profile
 from trainer_compiler.plan.choose.variables import BlockVariables, FrozenVariables, StateVariables
+from trainer_compiler.plan.cost import DUPLEX_COST
 from trainer_compiler.plan.schedule.prefetch import streamed_ahead
 
 # The share of the host link that a plan may count on.
@@ -166,6 +167,8 @@ class Solver:
         streaming = total(waits) + STREAMING_PRICE * self._frozen.host_bytes / problem.host_rate
         micro_step = self._recomputing + exposed + streaming + nudges
         self._price = problem.base_seconds + self._state.seconds + problem.micro_steps * micro_step
+        if problem.frozen:  # offloaded state crosses the link both ways at once, unlike streamed weights
+            self._price += DUPLEX_COST * self._state.offloaded_bytes / problem.host_rate
         self._size = self._peak + TIE_BREAK * self._unit / problem.base_seconds * self._price
 
     def _forward_races(self) -> Iterator[Race]:
@@ -181,7 +184,8 @@ class Solver:
         before = sum(seconds[-streamed_ahead(problem.prefetch_depth) :])
         hidden = head * min(1, before * problem.host_rate / max(whole, 1))
         yield Race(embedding, total(()))
-        yield Race(total([*layers, masters, hidden]), total(seconds))
+        leaving = problem.prefetches * DUPLEX_COST * self._offloaded / problem.host_rate
+        yield Race(total([*layers, masters, leaving, hidden]), total(seconds))
         yield Race(head, hidden)
 
     def _backward_races(self) -> Iterator[Race]:
@@ -203,7 +207,7 @@ class Solver:
         problem, state = self.problem, round(self._host_state.at(point))
         peak = round(self._peak.at(point))
         staged = max((it.at(point) for it in self._state.staged_bytes), default=0)
-        staged += self._frozen.backward_bytes(len(self._blocks) - 1).at(point)
+        staged += max(self._frozen.backward_bytes(it).at(point) for it in range(len(self._blocks)))
         choices = {block: block.choices(point) for block in self._counts}
         added = problem.added_seconds(self._recomputing.at(point), self._gathering.at(point))
         waiting = problem.micro_steps * sum(max(0, (a - b).at(point)) for a, b in self._races)

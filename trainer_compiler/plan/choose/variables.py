@@ -138,6 +138,11 @@ class FrozenVariables:
             for block, both in remade.items():
                 for dropped in block.outputs_dropped:
                     program.require(any_streamed + dropped - 1, both)
+        # Fetching ahead skips the layers that are not streamed, so each layer stands for the largest that is.
+        largest = program.real(max(it.shard_bytes for it in self._frozen)) if self._frozen else total(())
+        for number in range(1, len(blocks) - 1) if self._frozen and self._ahead else ():
+            program.require(self._room[number], largest)
+            self._room[number] = largest
         # The embedding is too large to fetch again for one look-up.
         program.require(self._remade_room[0], 0)
 

@@ -61,16 +61,16 @@ def prefetch(graph: Graph, cost: CostModel, depth: int) -> Graph:
     return Graph(graph.inputs, tuple(order), graph.outputs)
 
 
-def _is_streamed(node: Node) -> bool:
+def is_streamed(node: Node) -> bool:
     return isinstance(node.operator, Fetch) and node.inputs[0].role == "frozen"
 
 
 def _streamed_first(nodes: Sequence[Node]) -> Sequence[Node]:
     """Puts each fetch of frozen weights at the start of its stage, ahead of the stage's other fetches."""
-    if not any(map(_is_streamed, nodes)):
+    if not any(map(is_streamed, nodes)):
         return nodes
     runs = groupby(zip(nodes, stages(nodes), strict=True), lambda it: it[1])
-    return [node for _, run in runs for node, _ in sorted(run, key=lambda it: not _is_streamed(it[0]))]
+    return [node for _, run in runs for node, _ in sorted(run, key=lambda it: not is_streamed(it[0]))]
 
 
 def _earliest_streaming(nodes: Sequence[Node], edges: StageEdges, depth: int) -> dict[Node, int]:
@@ -78,7 +78,7 @@ def _earliest_streaming(nodes: Sequence[Node], edges: StageEdges, depth: int) ->
     earliest, ahead = {}, streamed_ahead(depth)
     starts, latest, after_others = [0] * ahead, None, 0
     for index, node in enumerate(nodes):
-        if _is_streamed(node):
+        if is_streamed(node):
             if latest != (latest := (node.scope.kind, node.scope.layer, node.phase == "forward")):
                 starts.append(index)
             earliest[node] = max(starts[-1 - ahead], after_others)

@@ -7,7 +7,8 @@ from dataclasses import dataclass
 
 from trainer_compiler.ir import Graph, Value
 from trainer_compiler.ops.movement.transfers import Exchange
-from trainer_compiler.plan.cost import CostModel
+from trainer_compiler.plan.cost import DUPLEX_COST, CostModel
+from trainer_compiler.plan.schedule.prefetch import is_streamed
 from trainer_compiler.plan.schedule.stages import StageEdges
 from trainer_runtime.program import STREAMS, Stream
 
@@ -45,6 +46,7 @@ def simulate(
         if node.operator.trails
     }
     due = {position: index for index, position in deadlines.items()}
+    duplex = DUPLEX_COST * any(map(is_streamed, graph.nodes))
     free = dict.fromkeys(STREAMS, 0.0)
     exposed = dict.fromkeys(STREAMS[1:], 0.0)
     ready: dict[Value, tuple[float, Stream]] = {}
@@ -89,6 +91,10 @@ def simulate(
             if stream == "collective":
                 owed += cost.interference(node)
                 end = end if linked else min(end, start + cost.interference(node))
+            elif stream == "to_device":
+                end += duplex * max(0.0, min(end, free["to_host"]) - start)
+            elif stream == "to_host":  # fetches that are under way pass the delay on to the next
+                free["to_device"] += duplex * max(0.0, min(end, free["to_device"]) - start)
             if held_share and isinstance(node.operator, Exchange):
                 collectives.append((start, end))
         if stream:
