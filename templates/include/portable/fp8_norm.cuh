@@ -94,13 +94,17 @@ TC_DEVICE void for_each_group_of_sums(uint32_t tokens, Matrix<bf16> sums, const 
   const auto scale_and_visit = [&](const Group<Config>& group, const auto& shares) {
     const float row_scale = pending.row_scales[min(group.token, tokens - 1)];
     const Share<Config>& terms = shares[2 + Pending<Config>::adds];
-    auto dy = Share<Config>::of([&](int v, int i) { return pending.scaled(shares[0].at[v][i], row_scale, terms.at[v][i]); });
+    const auto scaled = [&](int v, int i) { return pending.scaled(shares[0].at[v][i], row_scale, terms.at[v][i]); };
+    auto dy = Share<Config>::of(scaled);
 #pragma unroll
     for (int v = 0; v < Config::vectors; ++v) unpack(dy.at[v], pack(dy.at[v]));
     visit(group, dy, shares[1], shares[2]);
   };
-  if constexpr (Pending<Config>::adds) for_each_group<Config>(tokens, {sums, x, other, pending.addend}, scale_and_visit);
-  else for_each_group<Config>(tokens, {sums, x, other}, scale_and_visit);
+  if constexpr (Pending<Config>::adds) {
+    for_each_group<Config>(tokens, {sums, x, other, pending.addend}, scale_and_visit);
+  } else {
+    for_each_group<Config>(tokens, {sums, x, other}, scale_and_visit);
+  }
 }
 
 template <class Config>

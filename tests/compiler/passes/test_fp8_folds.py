@@ -2,6 +2,8 @@
 
 import random
 from dataclasses import replace
+from functools import partial
+from types import SimpleNamespace
 
 import numpy as np
 import pytest
@@ -11,6 +13,7 @@ from tests.compiler.plan.test_plans import assert_same_bits
 from tests.support.models import compile_program
 from tests.support.plans import at_random, checked_program, keep_all, unrolled
 from tests.support.updates import random_row, run_updates
+from trainer_compiler.ops import run_reference
 from trainer_compiler.ops.fp8.scales import rounded
 from trainer_compiler.ops.matmul.operator import Matmul
 from trainer_compiler.ops.matmul.scaling import Scaling
@@ -19,8 +22,10 @@ from trainer_compiler.plan.choose.strategy import Strategy, Tiling
 from trainer_compiler.plan.planner import Planner
 from trainer_compiler.spec import make_job
 from trainer_compiler.spec.model_sources import model_from_config
+from trainer_runtime.checking.kernels import TOLERANCE, run_trials
 from trainer_runtime.hosting import Hosting
-from trainer_runtime.program import Compute
+from trainer_runtime.program import TRIAL_TOKENS, Compute
+from trainer_runtime.rehearsal.lone_rank import run_alone
 from trainer_runtime.weights.scratch import RandomWeights
 
 HYBRID = {
@@ -41,20 +46,23 @@ HYBRID = {
 TILED, WHOLE = (Strategy(Tiling(48, mlp_tile, workspace_bytes=10**9)) for mlp_tile in (48, 80))
 
 
-def program_of(choose=keep_all, *, strategy, **flags):
-    job = make_job(model_from_config(HYBRID, "hybrid"), "B200", seq_len=80, **flags)
+def program_of(choose=keep_all, *, strategy, seq_len=80, **flags):
+    job = make_job(model_from_config(HYBRID, "hybrid"), "B200", seq_len=seq_len, **flags)
     # Launches are free, or at these sizes one would outweigh any pass over memory.
     rates = job.hardware.rates | {"launches": replace(job.hardware.rates["launches"], value=1e15)}
     planner = Planner(replace(job, hardware=replace(job.hardware, rates=rates)))
     return checked_program(unrolled(planner, choose, strategy))
 
 
+def on_cpu(program):
+    return replace(program, job=replace(program.job, architecture="cpu"))
+
+
 def train(program):
     rng = np.random.default_rng(0)
     updates = [[random_row(rng, 80, [50, 25])] for _ in range(2)]
-    on_cpu = replace(program, job=replace(program.job, architecture="cpu"))
     start = RandomWeights(program.model, 1)
-    return run_updates(on_cpu, start, updates, hosting=Hosting(threads=True), learning_rate=1e-3)
+    return run_updates(on_cpu(program), start, updates, hosting=Hosting(threads=True), learning_rate=1e-3)
 
 
 def as_the_library_rounds(matmul, inputs, reference=Matmul.reference):
@@ -91,6 +99,19 @@ def test_neither_folding_nor_what_is_recomputed_changes_a_bit(precision, lora_r,
     assert_same_bits(train(program_of(lambda _: "recompute", **flags)), expected)
     monkeypatch.setattr(lowering, "FOLDS", ())
     assert_same_bits(train(program_of(**flags)), expected)
+
+
+@pytest.mark.parametrize("lora_r", [None, 16])
+def test_check_compares_the_right_windows_of_the_folded_kernels(lora_r):
+    tokens = TRIAL_TOKENS + 48
+    strategy = Strategy(Tiling(tokens, tokens, workspace_bytes=10**9))
+    program = program_of(
+        lambda _: "recompute", strategy=strategy, seq_len=tokens, precision="fp8", lora_r=lora_r
+    )
+    package = SimpleNamespace(program=on_cpu(program), references=run_reference)
+    errors = run_alone(package, partial(run_trials, run_reference), cuda_graphs=False)
+    assert {"unscaled_matmul", "casting_swiglu", "casting_swiglu_grad"} <= {it.operator for it, _ in errors}
+    assert max(error for _, error in errors) < TOLERANCE
 
 
 @pytest.mark.parametrize("flags", [{}, {"lora_r": 32}, FP8_BASE], ids=str)

@@ -1,6 +1,6 @@
 """A gate whose result goes to an fp8 matmul, and which finds that result's scales as it writes it.
 
-That is attention's output gate, and SwiGLU on GPUs where it is not a matmul's epilogue.
+That is attention's output gate, or a SwiGLU that neither a matmul nor ops/fp8/swiglu.py takes.
 """
 
 from __future__ import annotations

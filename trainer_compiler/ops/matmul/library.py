@@ -52,6 +52,8 @@ class UnscaledMatmul(Matmul, name="unscaled_matmul"):
 class LibraryMatmul(TwoPassMatmul):
     """Calls cuBLASLt. Its vector scales exist only on Hopper, so a kernel of ours applies any afterwards.
 
+    That is `rescale`, or for an `UnscaledMatmul` the kernel that reads its result.
+
     Powers of two commute with rounding. A weight's scale is not one, so a bf16 result is rounded twice.
     """
 

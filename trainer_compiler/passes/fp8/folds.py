@@ -66,7 +66,7 @@ def _into_casting(graph: Graph, kind: type[Scales | Quantise], form: Form) -> It
                 if type(cast := reader.operator) is not kind or reader.inputs[0] is not value:
                     continue
                 assert isinstance(cast, Scales | Quantise)
-                more = {
+                more: dict[Result, Value] = {
                     (name, form, along): out for along, out in zip(cast.along, reader.outputs, strict=True)
                 }
                 if more.keys() <= {*operator.offered} and {*reader.inputs} <= {*node.outputs}:
