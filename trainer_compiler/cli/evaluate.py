@@ -15,6 +15,7 @@ from trainer_compiler.cli.auto_row import RunData, fitted_to_data, unfitted_job
 from trainer_compiler.cli.build_options import (
     AUTO,
     adapter_keywords,
+    for_evaluation,
     given_keywords,
     machine_options,
     targets_option,
@@ -71,7 +72,7 @@ def evaluate(
     keywords = {"seq_len": AUTO} | given_keywords(flags) | trained
     options = api.TrainingOptions(adapter=str(adapter) if adapter else None)
     evaluated = RunData(model, data, options, data_options, is_held_out=True)
-    job = with_tower_if_needed(unfitted_job(model, keywords), evaluated)
+    job = with_tower_if_needed(for_evaluation(unfitted_job(model, keywords)), evaluated)
     job = fitted_to_data(job, keywords, evaluated)
     if "host_memory" not in keywords:
         job = with_enough_host_memory(replace(job, host_memory=most_host_memory(job)), least=0)

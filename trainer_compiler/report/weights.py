@@ -9,15 +9,19 @@ from collections.abc import Sequence
 from trainer_compiler.report import Row
 from trainer_compiler.report.step import TimedNode
 from trainer_runtime.program import Program
+from trainer_runtime.weights.adapter_names import original_of
 
-_TENSOR_NAME = re.compile(r"(?:.*?\blayers\.(?P<layer>\d+)\.)?(?P<module>.*?)(\.lora_[AB])?(\.weight)?")
+_TENSOR_NAME = re.compile(
+    r"(?:.*?\blayers\.(?P<layer>\d+)\.)?(?P<module>.*?)(\.lora_\w+|\.token_adapter.*)?(\.weight)?"
+)
 
 
 def weight_rows(program: Program) -> list[Row]:
     """A row for each module of the checkpoint and role, with the layers in which the module has that role."""
     trained = {tensor.name for tensor in program.trained_tensors}
     roles = {it.name: "trained" if it.name in trained else "frozen" for it in program.model.tensors}
-    roles |= {it.name: "adapter" for it in program.model.adapters}
+    for name in (tensor.name for tensor in program.model.adapters):
+        roles[original_of(name) or name] = "trained" if original_of(name) else "adapter"
     layers: dict[tuple[str, str], set[int]] = defaultdict(set)
     for name, role in roles.items():
         match = _TENSOR_NAME.fullmatch(name)
