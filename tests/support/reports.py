@@ -9,11 +9,19 @@ from trainer_compiler.tuning.store import UNTUNED
 
 
 def compile_report(
-    model="small-hybrid", gpus="2xH200", tuning=UNTUNED, cubins_of=lambda sources: [], **flags
+    model="small-hybrid",
+    gpus="2xH200",
+    tuning=UNTUNED,
+    cubins_of=lambda sources: [],
+    with_tradeoffs=True,
+    **flags,
 ):
     """What was compiled, and its report. nvcc does not run."""
     compiled = pipeline.compile_job(make_job(load_model(str(model)), gpus, **flags), tuning)
-    return compiled, figures(compiled.plan, compiled.program, compiled.sources, cubins_of(compiled.sources))
+    cubins = cubins_of(compiled.sources)
+    return compiled, figures(
+        compiled.plan, compiled.program, compiled.sources, cubins, with_tradeoffs=with_tradeoffs
+    )
 
 
 def run_compiler(capsys, *arguments):

@@ -18,6 +18,8 @@ from trainer_compiler.spec import JobSpec
 MOST_PACKINGS, MOST_RIVALS = 5, 3
 # Luck in packing does not bring a plan further below the smallest than this.
 _LUCK = 1.01
+# An estimate may be too high by this multiple of its doubt, where offloading spares large recomputations.
+_OVERESTIMATE = 4
 
 
 class Planner:
@@ -47,7 +49,7 @@ class Planner:
         if not (estimate := self.estimator.smallest(self.job.host_memory)):
             return False
         _, least = estimate
-        if abs(budget - least.peak_bytes) <= least.doubt_bytes:
+        if -_OVERESTIMATE * least.doubt_bytes <= budget - least.peak_bytes <= least.doubt_bytes:
             return self.smallest is not None and self.smallest.spare_bytes(budget) >= 0
         return least.peak_bytes < budget
 

@@ -16,7 +16,7 @@ from trainer_compiler.plan.planner import Planner
 from trainer_compiler.report import Report, Row
 
 # Where a curve's points lie between its least and its greatest budget. It bends most at the low end.
-SPACING, SPARSE_SPACING = (0, 0.12, 0.4, 1), (0, 1)
+SPACING, SPARSE_SPACING = (0, 0.25, 1), (0, 1)
 # By the nodes in its step: a larger job gets one sparse curve, and a yet larger one gets estimates.
 MOST_NODES_FOR_DETAIL, MOST_NODES_FOR_PLANS = 1000, 4500
 # More memory is advised, or drawn, only if it saves this share of the step.

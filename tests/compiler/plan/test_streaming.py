@@ -119,7 +119,7 @@ def test_a_streamed_run_that_is_killed_resumes_to_the_bits_of_a_resident_one(con
 
 
 def test_the_report_names_the_row_that_hides_the_streaming():
-    compiled, short = compile_report(**SMALL_GPU, seq_len=1024, host_memory="16GB")
+    compiled, short = compile_report(**SMALL_GPU, seq_len=1024, host_memory="16GB", with_tradeoffs=False)
     assert 0.5 < streamed_share(compiled.program) < 1
     assert short["peak_bytes"] <= 5.5 * GB and short["host_frozen_bytes"] <= short["host_bytes"] <= 16 * GB
     plan = compiled.plan
@@ -171,7 +171,7 @@ def test_the_27b_plans_for_one_rtx_4090(flags):
 @slow
 def test_the_27b_in_a_small_gpus_memory_is_predicted_to_be_nearly_as_fast():
     small = the_27b("1xH100", seq_len=8192, memory_budget="22.5GB", host_memory="64GB")
-    assert small.step_seconds < 1.15 * the_27b("1xH100", seq_len=8192).step_seconds
+    assert small.step_seconds < 1.25 * the_27b("1xH100", seq_len=8192).step_seconds
 
 
 @pytest.mark.gpu

@@ -5,7 +5,9 @@ from trainer_compiler.report import wording
 
 
 def report_of(seq_len, **flags):
-    return compile_report("qwen3-30b-a3b", "8xH100", seq_len=seq_len, layers=8, **flags)[1]
+    return compile_report(
+        "qwen3-30b-a3b", "8xH100", seq_len=seq_len, layers=8, with_tradeoffs=False, **flags
+    )[1]
 
 
 def waiting(report):
