@@ -75,7 +75,7 @@ def build(job: JobSpec, folder: Location | None = None, hosting: Hosting | None 
     """Compiles a trainer into `folder`. Without one it uses the cache, which may hold it already."""
     if folder is None:
         return load(_build_in_cache(job), hosting)
-    _compile_into(job, absolute(folder))
+    _compile_into(job, absolute(folder), with_tradeoffs=True)
     return load(folder, hosting)
 
 
@@ -113,10 +113,11 @@ def describe_run(job: JobSpec, request: Request) -> str:
     return f"{'Plan:':<10}{plan}\n{dry_run(program, run, on_this_machine=False)}"
 
 
-def _compile_into(job: JobSpec, folder: Path) -> None:
+def _compile_into(job: JobSpec, folder: Path, with_tradeoffs: bool) -> None:
     from trainer_compiler import pipeline
 
-    pipeline.build(job, folder, load_tuning(job.hardware.name, job.hardware.architecture))
+    tuning = load_tuning(job.hardware.name, job.hardware.architecture)
+    pipeline.build(job, folder, tuning, with_tradeoffs=with_tradeoffs)
 
 
 def _build_in_cache(job: JobSpec) -> Path:
@@ -133,5 +134,5 @@ def _build_in_cache(job: JobSpec) -> Path:
         if not is_intact(folder):
             Console(speaks=True).say(f"Building {job.slug} in {folder}")
             shutil.rmtree(folder, ignore_errors=True)  # with a damaged manifest, a build would refuse it
-            _compile_into(job, folder)
+            _compile_into(job, folder, with_tradeoffs=False)  # someone is waiting to start
     return folder

@@ -102,7 +102,7 @@ def dropout_keys(seed: int, step: int, row: int, tokens: int) -> np.ndarray:
 def remarks(program: Program, weights: Weights | None, training: bool) -> list[str]:
     """What the user should know of the base and of the adapter that `weights` start from."""
     found = list(filter(None, [describe_widening(program, weights)] if weights else []))
-    if any(group.scale for group in program.frozen):
+    if any(group.is_in_e4m3 for group in program.frozen):
         found.append(
             "The base's layers are rounded to fp8, for evaluation too. The same adapter on the bf16 base "
             "will have a slightly different loss."
