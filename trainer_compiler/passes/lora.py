@@ -8,9 +8,10 @@ Each expert has an A and a B of its own, and their thin matmuls are grouped as t
 from __future__ import annotations
 
 import math
-from collections.abc import Callable, Collection, Sequence
+from collections.abc import Callable, Collection, Iterator, Sequence
 from dataclasses import replace
 from itertools import groupby
+from typing import NamedTuple
 
 from trainer_compiler.ir import Builder, Graph, Node, Operator, Scope, Type, Value, wide
 from trainer_compiler.models import Definition, Parameter
@@ -61,7 +62,41 @@ def _projections(model: Definition) -> dict[Node, Parameter]:
     }
 
 
+class _Module(NamedTuple):
+    """A module's part of a weight. As in PEFT, its A starts Kaiming-uniform and its B as zeros."""
+
+    name: str
+    runs: Sequence[Rows]
+    start: int  # its first row in the weight
+
+    @property
+    def shape(self) -> tuple[int, ...]:
+        return self.runs[0].source.shape
+
+    def a_rows(self, rank: int) -> Rows:
+        *stack, _, width = self.shape
+        uniform = Initialiser("uniform", -(width**-0.5), width**-0.5)
+        return StoredTensor(
+            matrix_names(self.name)[0], (rank * math.prod(stack), width), uniform, "adapter"
+        ).rows()
+
+    def b_rows(self, rank: int) -> list[Rows]:
+        """B's rows, in the order of the weight's own."""
+        *stack, height, _ = self.shape
+        b = StoredTensor(matrix_names(self.name)[1], (height, rank * math.prod(stack)), _ZEROS, "adapter")
+        return [b.rows()] if stack else [b.rows(run.start, run.count) for run in self.runs]
+
+
+def _stacked_modules(weight: Parameter) -> Iterator[_Module]:
+    start = 0
+    for source, runs in groupby(weight.rows, lambda rows: rows.source):
+        yield _Module(module_name(source), tuple(runs), start)
+        start += source.shape[0]
+
+
 class _Adapting:
+    """Copies a model's graph block by block, with each adapted node replaced."""
+
     def __init__(self, model: Definition, job: JobSpec, adapted: Collection[str]) -> None:
         self._model, self._job, self._adapted = model, job, adapted
         self._builder = Builder(Graph(model.graph.inputs, (), {}))
@@ -86,53 +121,34 @@ class _Adapting:
 
     def _prepare(self, node: Node) -> _Replacement | None:
         if weight := self._projections.get(node):
-            parts = [
-                (module_name(it), tuple(runs)) for it, runs in groupby(weight.rows, lambda it: it.source)
-            ]
-            return self._linear(node, weight.scope, parts)
+            return self._linear(node, weight.scope, list(_stacked_modules(weight)))
         if node not in self._vocabulary:
             return None
         module, weight = self._vocabulary[node]
         if module in self._job.lora.tokens:
             return self._token_rows(node, module, weight)
         if module == HEAD:
-            return self._linear(node, self._builder.scope.at(None), [(HEAD, weight.rows)])
+            return self._linear(node, self._builder.scope.at(None), [_Module(HEAD, weight.rows, 0)])
         return self._embedding(node, weight) if module in self._adapted else None
 
-    def _linear(
-        self, matmul: Node, scope: Scope, parts: Sequence[tuple[str, Sequence[Rows]]]
-    ) -> _Replacement | None:
-        """Adapts a matmul whose weight stacks these modules. Those of one size share a B."""
-        members: dict[Size, list[tuple[str, Sequence[Rows], int]]] = {}
-        start = 0
-        for module, runs in parts:
-            if module in self._adapted:
-                members.setdefault(size_of(module, self._model, self._job), []).append((module, runs, start))
-            start += runs[0].source.shape[0]
-        if not members:
+    def _linear(self, matmul: Node, scope: Scope, modules: Sequence[_Module]) -> _Replacement | None:
+        """Adapts a matmul whose weight stacks these modules. They share one A, and those of a size one B."""
+        by_size: dict[Size, list[_Module]] = {}
+        for module in (it for it in modules if it.name in self._adapted):
+            by_size.setdefault(size_of(module.name, self._model, self._job), []).append(module)
+        if not by_size:
             return None
         (x, weight, *offsets), name = matmul.inputs, matmul.outputs[0].label
-        (height, width), stack = weight.shape, parts[0][1][0].source.shape[:-2]  # the experts, if any
-        # PEFT's initialisation: Kaiming-uniform with a slope of sqrt(5) for A, and zeros for B.
-        uniform = Initialiser("uniform", -(width**-0.5), width**-0.5)
-        a_rows = [
-            StoredTensor(
-                matrix_names(module)[0], (size.rank * math.prod(stack), width), uniform, "adapter"
-            ).rows()
-            for size, alike in members.items()
-            for module, _, _ in alike
-        ]
-        a, spreads = self._weight(scope, a_rows), list[Value]()
-        for size, alike in members.items():
-            b_rows: list[Rows] = []
-            for module, runs, _ in alike:
-                shape = runs[0].source.shape[-2], size.rank * math.prod(stack)
-                b = StoredTensor(matrix_names(module)[1], shape, _ZEROS, "adapter")
-                b_rows += [b.rows()] if stack else [b.rows(run.start, run.count) for run in runs]
-            blocks = tuple((first, runs[0].source.shape[0]) for _, runs, first in alike)
-            layout = StackAdapters(*stack) if stack else SpreadAdapter(height, blocks)
-            label = f"{name}_lora_b{len(spreads) or ''}"
-            spreads.append(self._derived(layout, self._weight(scope, b_rows), self._scale(size), name=label))
+        stack = modules[0].shape[:-2]  # the number of experts, if the weight is theirs
+        a = self._weight(scope, [it.a_rows(size.rank) for size, alike in by_size.items() for it in alike])
+        spreads: list[Value] = []
+        for size, alike in by_size.items():
+            b = self._weight(scope, [rows for it in alike for rows in it.b_rows(size.rank)])
+            blocks = tuple((it.start, it.shape[0]) for it in alike)
+            layout = StackAdapters(*stack) if stack else SpreadAdapter(weight.shape[0], blocks)
+            spreads.append(
+                self._derived(layout, b, self._scale(size), name=f"{name}_lora_b{len(spreads) or ''}")
+            )
         spread = self._derived(Concat(1), *spreads, name=f"{name}_lora_bs") if spreads[1:] else spreads[0]
         if stack or not self._job.applied_dropout:
             return lambda: self._append_sum(matmul, matmul.operator, (x, a, *offsets), spread)
