@@ -53,6 +53,17 @@ def test_matmuls_lose_the_held_share_of_the_time_that_collectives_run_beside_the
     assert 0 < held.contention_seconds - free.contention_seconds < 0.1 * timeline.end
 
 
+def test_a_rehearsals_prediction_does_not_depend_on_the_links():
+    job = make_job(load_model("qwen3-8b"), "8xH200", layers=3, seq_len=512)
+    rates = job.hardware.rates | {"collective": replace(job.hardware.rates["collective"], value=50e9)}
+    fast, slow = (
+        unrolled(Planner(it)) for it in (job, replace(job, hardware=replace(job.hardware, rates=rates)))
+    )
+    assert slow.step_seconds > 2 * fast.step_seconds
+    expected = fast.step_seconds - fast.contention_seconds
+    assert slow.step_seconds - slow.contention_seconds == pytest.approx(expected, rel=0.05)
+
+
 def test_one_gpu_pays_nothing():
     held, free = with_and_without("H200")
     assert held.training.timeline == free.training.timeline and held.contention_seconds == 0
