@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from trainer_compiler.ir import Scope, Type, Value
+from trainer_compiler.ir import Builder, Scope, Type, Value
 from trainer_compiler.models.network import Network
 from trainer_compiler.objectives import Loss, Scores
 from trainer_compiler.ops.launch.column_groups import VECTOR_SIZE
@@ -15,6 +15,20 @@ from trainer_compiler.ops.routing.route import ROW_MULTIPLE, Route
 from trainer_compiler.ops.routing.weighted_swiglu import SharedGate, WeightedSwiglu
 from trainer_compiler.spec.experts import Experts
 from trainer_runtime.program import AUX_LOSS, AUX_WEIGHT, PEAK_LOAD, TOKEN_COUNTS
+
+
+def routed_experts(
+    builder: Builder, experts: Experts, x: Value, logits: Value, gate_up: Value, down: Value
+) -> Value:
+    """Sends each token through the experts that its logits choose, and sums their weighted outputs."""
+    chosen, grouped = (
+        experts.num_experts_per_tok,
+        Matmul(grouping=Grouping(experts.num_experts, ROW_MULTIPLE)),
+    )
+    row_weights, sources, places, offsets = builder.apply(Route(chosen, experts.norm_topk_prob), logits)
+    rows = builder(grouped, builder(Dispatch(), x, sources, places), gate_up, offsets, name="gate_up")
+    hidden = builder(WeightedSwiglu(), rows, row_weights, name="swiglu")
+    return builder(Combine(chosen), builder(grouped, hidden, down, offsets, name="down"), sources, places)
 
 
 class FeedForward:
@@ -67,19 +81,13 @@ class FeedForward:
         return pointwise(net, "add", residual, routed, name="residual")
 
     def _routed(self, experts: Experts, module: str, x: Value, logits: Value) -> Value:
-        net, count, chosen = self._net, experts.num_experts, experts.num_experts_per_tok
+        net, count = self._net, experts.num_experts
         hidden_size, width = x.shape[1], experts.moe_intermediate_size
         gate_up = net.weight(
             net.matrix(f"{module}.gate_up_proj", count, 2 * width, hidden_size, tag="experts")
         )
         down = net.weight(net.matrix(f"{module}.down_proj", count, hidden_size, width, tag="experts"))
-        grouped = Matmul(grouping=Grouping(count, ROW_MULTIPLE))
-        row_weights, sources, places, offsets = net.apply(Route(chosen, experts.norm_topk_prob), logits)
-        rows = net(grouped, net(Dispatch(), x, sources, places), gate_up, offsets, name="gate_up")
-        rows = net(
-            grouped, net(WeightedSwiglu(), rows, row_weights, name="swiglu"), down, offsets, name="down"
-        )
-        return net(Combine(chosen), rows, sources, places)
+        return routed_experts(net, experts, x, logits, gate_up, down)
 
     def _shared_expert(self, module: str, x: Value, gate: Value, width: int) -> Value:
         gate_up = self._gate_up(module, x, width, "shared_gate_up")

@@ -62,20 +62,29 @@ struct Corner {
 
 using Sums = Accumulator<kWarpSpan, kWarpSpan>;
 
-// How a warp sums a step of its part of the tile, and what each finished sum stands for.
-struct InBf16 {
-  template <class Left, class Right>
-  static TC_DEVICE void add_step(Sums& sums, const Left& a, const Right& b) {
-    multiply_add<kStepDepth>(sums, a, b);
-  }
-
-  TC_DEVICE float scaled(float sum, int, int) const { return sum; }
-};
+// Writes a warp's sums, which start at (top, left) in the result.
+template <class Config, class T>
+TC_DEVICE void store_sums(Sums& sums, Matrix<T> addend, Matrix<T> out, int top, int left, int rows,
+                          int columns) {
+  sums.for_each_pair([&](float first, float second, int slot, int offset) {
+    const int row = top + sums.row(slot), column = left + offset;
+    if (row >= rows || column >= columns) return;
+    T *to = out.row(row) + column, *from = addend.row(row) + column;
+    if constexpr (Config::aligned) {
+      float pair[2] = {first, second};
+      finish<Config>(to, from, pair);
+    } else {
+      float singles[2][1] = {{first}, {second}};
+      finish<Config>(to, from, singles[0]);
+      if (column + 1 < columns) finish<Config>(to + 1, from + 1, singles[1]);
+    }
+  });
+}
 
 // `Config::aligned` says that every row of every matrix starts and ends on 16 bytes.
-template <class Config, class T, class Arithmetic = InBf16>
+template <class Config, class T>
 TC_DEVICE void multiply_tile(Matrix<const bf16> a, Matrix<const bf16> b, Matrix<T> addend, Matrix<T> out,
-                             int rows, int columns, int depth, Corner corner, Arithmetic arithmetic = {}) {
+                             int rows, int columns, int depth, Corner corner) {
   struct Stage {
     Slice<!Config::transpose_a> a;
     Slice<Config::transpose_b> b;
@@ -99,23 +108,10 @@ TC_DEVICE void multiply_tile(Matrix<const bf16> a, Matrix<const bf16> b, Matrix<
     ptx::cp_async_commit();
     if (step < 0) continue;
     Stage& stage = stages[step % kStages];
-    Arithmetic::add_step(sums, stage.a.view().at(down, 0), stage.b.view().at(right, 0).transposed());
+    multiply_add<kStepDepth>(sums, stage.a.view().at(down, 0), stage.b.view().at(right, 0).transposed());
   }
 
-  sums.for_each_pair([&](float first, float second, int slot, int offset) {
-    const int row = top + down + sums.row(slot), column = left + right + offset;
-    if (row >= rows || column >= columns) return;
-    first = arithmetic.scaled(first, row, column), second = arithmetic.scaled(second, row, column + 1);
-    T *to = out.row(row) + column, *from = addend.row(row) + column;
-    if constexpr (Config::aligned) {
-      float pair[2] = {first, second};
-      finish<Config>(to, from, pair);
-    } else {
-      float singles[2][1] = {{first}, {second}};
-      finish<Config>(to, from, singles[0]);
-      if (column + 1 < columns) finish<Config>(to + 1, from + 1, singles[1]);
-    }
-  });
+  store_sums<Config>(sums, addend, out, top + down, left + right, rows, columns);
 }
 
 }  // namespace mma_tile
@@ -124,26 +120,6 @@ template <class Config, class T>
 TC_DEVICE void matmul(Matrix<const bf16> a, Matrix<const bf16> b, Matrix<T> addend, Matrix<T> out, int rows,
                       int columns, int depth) {
   mma_tile::multiply_tile<Config>(a, b, addend, out, rows, columns, depth, {rows, columns});
-}
-
-// One matmul for each group of tokens, whose bounds are multiples of the tile. ops/matmul/grouping.py says
-// which operands are stacks.
-template <class Config, class T>
-TC_DEVICE void grouped_matmul(Matrix<const bf16> a, Matrix<const bf16> b, Matrix<T> addend, Matrix<T> out,
-                              int rows, int columns, int depth, const int* offsets, int groups) {
-  using namespace mma_tile;
-  const Corner corner(rows, columns);
-  if constexpr (Config::transpose_a) {
-    const int group = blockIdx.y, first = offsets[group];
-    const int64_t top = int64_t(group) * rows;
-    multiply_tile<Config>(a.at(first, 0), b.at(first, 0), addend.at(top, 0), out.at(top, 0), rows, columns,
-                          offsets[group + 1] - first, corner);
-  } else {
-    const int64_t group = group_of(corner.top, offsets, groups);
-    const Matrix<const bf16> own_b = b.at(group * (Config::transpose_b ? columns : depth), 0);
-    const bool is_spare = corner.top >= offsets[groups];
-    multiply_tile<Config>(a, own_b, addend, out, rows, columns, is_spare ? 0 : depth, corner);
-  }
 }
 
 }  // namespace tc

@@ -49,9 +49,26 @@ struct RoundedResult : HeldStrips {
   }
 };
 
+// Every other lane stores the second of a pair first, so that the warp meets each bank once.
+template <int Columns>
+TC_DEVICE void store_transposed(SharedTile<Columns, 16, float>& tile, const Accumulator<16, Columns>& sums) {
+  const int odd = lane_index() % 2;
+#pragma unroll
+  for (int block = 0; block < Columns / 8; ++block) {
+#pragma unroll
+    for (int i = 0; i < 4; ++i) {
+      const float value = odd ? sums.at[0][block][i ^ 1] : sums.at[0][block][i];
+      *tile.pointer(8 * block, i / 2 * 8, sums.column(0) + (i % 2 ^ odd), sums.row(0)) = value;
+    }
+  }
+}
+
 // Registers can hold only part of an fp32 tile; the rest leaves at once. With `Add`, the addend is already
 // in `out`, and TMA adds to each element exactly once.
-template <bool Add>
+//
+// With `StackRows`, `out` is a stack of the groups' transposed sums. Each has so many rows, and `Band` tiles
+// across.
+template <bool Add, int StackRows = 0, int Band = 1>
 struct WideResult {
   using Element = float;
   static constexpr int width = StagingTile<float>::columns, strips = kColumns / width;
@@ -61,6 +78,12 @@ struct WideResult {
 
   TC_DEVICE void send(Staging<float>& staging, Place place, int index, Accumulator<16, width> strip) {
     staging.await_sent<1>();
+    if constexpr (StackRows > 0) {
+      constexpr int per_group = Band * kTileRows;
+      store_transposed(reinterpret_cast<SharedTile<width, 16, float>&>(staging.tiles[index % 2]), strip);
+      const int top = place.row / per_group * StackRows + place.column + index * width;
+      return staging.send<Add>(index % 2, out, top, place.row % per_group);
+    }
     store(staging.tiles[index % 2].view(), strip);
     if (place.spare < 0) staging.send<Add>(index % 2, out, place.row, place.column + index * width);
     else staging.send(index % 2, spares, place.spare * kTileRows + place.row % kTileRows, index * width);
@@ -111,7 +134,8 @@ TC_DEVICE void wide_matmul(const CUtensorMap& a, const CUtensorMap& b, int* next
   const Schedule schedule{down, across, steps, band, cut, parts};
   Problem problem{a, b, next_ticket, schedule, kColumns, kHalf, stream_b};
   problem.with(optional...);
-  run<Config>(problem, WideResult<Config::add>{out, spares});
+  constexpr int tiles = ceil_div(Config::token_width, kTileRows);
+  run<Config>(problem, WideResult<Config::add, Config::swapped_rows, tiles>{out, spares});
 }
 
 // Completes the tiles that were cut: block (x, y) takes some rows of the y-th, a thread 16 bytes of one.

@@ -10,133 +10,12 @@
 // A tile may end with `Config::thin_steps` more steps, from a second pair of bf16 operands. That is how a
 // LoRA adapter joins the matmul of its weight.
 //
-// With `Config::groups` it is one matmul for each expert, whose tokens' bounds are read on the device.
+// With `Config::groups` it is one matmul for each expert, and matmul_groups.cuh feeds the ring.
 #pragma once
 
-#include "sm90/tile_schedule.cuh"
-#include "sm90/tile.cuh"
+#include "sm90/matmul_groups.cuh"
 
 namespace tc::sm90::gemm {
-
-constexpr int kCluster = 2, kConsumers = 2, kConsumerWarps = 4 * kConsumers, kStages = 4;
-constexpr int kRows = 64 * kConsumers, kColumns = 256, kHalf = kColumns / kCluster;
-constexpr int kTileRows = kCluster * kRows;
-constexpr int kProducerRegisters = 24, kConsumerRegisters = 240;
-
-// A step multiplies 128 bytes of each row of the operands, whose type is `Config::Input`.
-template <class Config>
-constexpr int kStepDepth = 128 / sizeof(typename Config::Input);
-
-using Sums = Accumulator<16, kColumns>;
-
-struct Problem {
-  const CUtensorMap &a, &b;
-  int* next_ticket;  // zero at the launch
-  Schedule schedule;
-  int tile_stride, half_stride;  // in the columns of op(b): between tiles, and between a tile's halves
-  bool stream_b;  // L2 should drop b first, to keep the band's part of a
-  const CUtensorMap *thin_a = nullptr, *thin_b = nullptr;
-  const int* offsets = nullptr;  // of the groups
-  const float* row_weights = nullptr;
-  int rows = 0;
-  Matrix<float> drow_weights = {};  // a row for each tile of columns
-
-  // Takes a kernel's optional arguments, which their types tell apart.
-  TC_DEVICE Problem& with() { return *this; }
-
-  template <class... Rest>
-  TC_DEVICE Problem& with(const CUtensorMap& of_a, const CUtensorMap& of_b, const Rest&... rest) {
-    return thin_a = &of_a, thin_b = &of_b, with(rest...);
-  }
-
-  template <class... Rest>
-  TC_DEVICE Problem& with(const int* bounds, const Rest&... rest) { return offsets = bounds, with(rest...); }
-
-  template <class... Rest>
-  TC_DEVICE Problem& with(const float* weights, int count, const Rest&... rest) {
-    return row_weights = weights, rows = count, with(rest...);
-  }
-
-  template <class... Rest>
-  TC_DEVICE Problem& with(Matrix<float> parts, const Rest&... rest) { return drow_weights = parts, with(rest...); }
-};
-
-// A ticket's work. Groups along the depth have a band each, and sum over their own tokens. With groups along
-// the rows, a tile after the last group has only zeros in a, so one step gives its sums.
-template <class Config>
-TC_DEVICE Job job_of(const Problem& problem, int ticket) {
-  Job job = problem.schedule.job(ticket);
-  if constexpr (Config::groups > 0) {
-    if (job.steps == 0) return job;
-    if constexpr (Config::groups_along_depth) {
-      const int* bounds = problem.offsets + job.down / problem.schedule.band;
-      job.first_step = bounds[0] / kStepDepth<Config>, job.steps = (bounds[1] - bounds[0]) / kStepDepth<Config>;
-    } else if (job.down * kTileRows >= problem.offsets[Config::groups]) {
-      job.steps = 1;
-    }
-  }
-  return job;
-}
-
-// The operands of the thin steps, which fill the same stages.
-template <class Config>
-struct Thin {
-  using Input = bf16;
-  static constexpr bool transpose_a = false, transpose_b = Config::transpose_thin_b;
-  static constexpr int group_stride = Config::thin_group_stride;
-};
-
-// Where a block's, or a warp's, part of a job starts in the result.
-struct Place {
-  int row, column, spare;
-};
-
-TC_DEVICE Place place_of(Job job, const Problem& problem) {
-  return {(job.down * kCluster + ptx::cluster_rank()) * kRows, job.across * problem.tile_stride, job.spare};
-}
-
-// A consumer warp's own room for its epilogue: two tiles of 16 rows of 128 bytes.
-template <class T>
-using StagingTile = SharedTile<16, 128 / sizeof(T), T>;
-
-// `Pair` is a Config or its Thin: the type and the layout of two operands.
-template <class Pair>
-struct Stage {
-  using Input = typename Pair::Input;
-  static constexpr int depth = kStepDepth<Pair>;
-  SharedTile<Pair::transpose_a ? depth : kRows, Pair::transpose_a ? kRows : depth, Input> a;
-  SharedTile<Pair::transpose_b ? kColumns : depth, Pair::transpose_b ? depth : kColumns, Input> b;
-};
-
-template <class Config>
-struct Storage {
-  Stage<Config> stages[kStages];
-  StagingTile<bf16> staging[kConsumerWarps][2];
-  Barrier staging_filled[kConsumerWarps];
-  Ring<kStages> ring;
-  Ring<1> tickets;
-  int ticket;
-
-  template <class Pair>
-  TC_DEVICE Stage<Pair>& stage(Cursor<kStages> at) {
-    static_assert(sizeof(Stage<Pair>) == sizeof(Stage<Config>));
-    return reinterpret_cast<Stage<Pair>&>(stages[at.stage]);
-  }
-};
-
-// For the producing thread. The first block draws a ticket for both.
-template <class Config>
-TC_DEVICE int draw_ticket(Storage<Config>& shared, const Problem& problem, Cursor<1> at) {
-  Barrier& drawn = shared.tickets.full[0];
-  drawn.arrive_expecting(sizeof shared.ticket);
-  if (ptx::cluster_rank() == 0) {
-    const int ticket = atomicAdd(problem.next_ticket, 1);
-    shared.tickets.wait_until_empty(at);
-    for (int rank = 0; rank < kCluster; ++rank) ptx::store_remote(&shared.ticket, ticket, &drawn.word, rank);
-  }
-  shared.tickets.wait(at);
-  return shared.ticket;
-}
 
 // Fills a stage for each of these steps of the block's part of a tile, which starts at (row, column).
 template <class Pair, class Config>
@@ -159,64 +38,35 @@ TC_DEVICE void fetch_steps(Storage<Config>& shared, Cursor<kStages>& at, const C
   }
 }
 
-// The same for a block whose rows meet its own group's part of b. `column` is the tile's first. A half of b
-// goes to both blocks if their group is the same, and otherwise each block fetches both halves for itself.
-template <class Pair, class Config>
-TC_DEVICE void fetch_group_steps(Storage<Config>& shared, Cursor<kStages>& at, const CUtensorMap& of_a,
-                                 const CUtensorMap& of_b, int row, int column, int half_stride, int count,
-                                 int group, bool is_shared) {
-  constexpr int depth = kStepDepth<Pair>;
-  const int rank = ptx::cluster_rank(), top = group * Pair::group_stride;
-  const int blocks = is_shared ? (1 << kCluster) - 1 : 1 << rank;
-  constexpr Evict evict = Evict::normal;
-#pragma unroll 1
-  for (int k = 0; k < count * depth; k += depth, at.advance()) {
-    auto& [a, b] = shared.template stage<Pair>(at);
-    Barrier& landed = shared.ring.acquire(at, a.bytes + b.bytes);
-#pragma unroll
-    for (int half = 0; half < kCluster; ++half) {
-      if (is_shared && half != rank) continue;
-      const int first = column + half * half_stride;
-      if constexpr (Pair::transpose_b) {
-        multicast_async<kCluster, depth>(b.at(half * kHalf, 0), of_b, top + first, k, landed, evict, blocks);
-      } else {
-        multicast_async<kCluster, kHalf>(b.at(0, half * kHalf), of_b, top + k, first, landed, evict, blocks);
-      }
-    }
-    load_async(a, of_a, row, k, landed);
-  }
-}
-
 template <class Config>
 TC_DEVICE void produce(Storage<Config>& shared, const Problem& problem) {
   const int rank = ptx::cluster_rank();
   const Evict evict_b = problem.stream_b ? Evict::first : Evict::normal;
   Cursor<kStages> at;
   for (Cursor<1> turn;; turn.advance()) {
-    const Job job = job_of<Config>(problem, draw_ticket(shared, problem, turn));
+    const Job job = problem.schedule.job(draw_ticket(shared, problem, turn));
     if (job.steps == 0) return;
     const Place place = place_of(job, problem);
     shared.tickets.release_in_block(turn, 0);
-    if constexpr (Config::groups > 0 && !Config::groups_along_depth) {
-      const int top = job.down * kTileRows, stride = problem.half_stride;
-      const int upper = group_of(top, problem.offsets, Config::groups);
-      const bool is_shared = upper == Config::groups - 1 || top + kRows < problem.offsets[upper + 1];
-      const int group = is_shared ? upper : upper + rank, row = place.row, column = place.column;
-      fetch_group_steps<Config>(shared, at, problem.a, problem.b, row, column, stride, job.steps, group,
-                                is_shared);
-      if constexpr (Config::thin_steps > 0) {
-        fetch_group_steps<Thin<Config>>(shared, at, *problem.thin_a, *problem.thin_b, row, column, stride,
-                                        Config::thin_steps, group, is_shared);
-      }
-    } else {
-      const int row = Config::groups > 0 ? place.row % (problem.schedule.band * kTileRows) : place.row;
-      const int column = place.column + rank * problem.half_stride;
-      fetch_steps<Config>(shared, at, problem.a, problem.b, row, column, job.first_step, job.steps, evict_b);
-      if constexpr (Config::thin_steps > 0) {
-        const CUtensorMap &a = *problem.thin_a, &b = *problem.thin_b;
-        fetch_steps<Thin<Config>>(shared, at, a, b, row, column, 0, Config::thin_steps);
-      }
+    const int row = place.row, column = place.column + rank * problem.half_stride;
+    fetch_steps<Config>(shared, at, problem.a, problem.b, row, column, job.first_step, job.steps, evict_b);
+    if constexpr (Config::thin_steps > 0) {
+      const CUtensorMap &a = *problem.thin_a, &b = *problem.thin_b;
+      fetch_steps<Thin<Config>>(shared, at, a, b, row, column, 0, Config::thin_steps);
     }
+  }
+}
+
+// For a whole consumer warp.
+template <class Config>
+TC_DEVICE Job take_job(Storage<Config>& shared, const Problem& problem, Cursor<1> turn) {
+  if constexpr (Config::groups > 0) {
+    return take_group_job(shared, turn);
+  } else {
+    shared.tickets.wait(turn);
+    const Job job = problem.schedule.job(__shfl_sync(kAllLanes, shared.ticket, 0));
+    if (job.steps > 0 && lane_index() == 0) shared.tickets.release_in_block(turn, 0);
+    return job;
   }
 }
 
@@ -241,6 +91,7 @@ struct Steps {
   TC_DEVICE void step() {
     auto& [a, b] = shared.template stage<Pair>(at);
     shared.ring.wait(at);
+    if constexpr (Pair::gathered) ptx::fence_async_proxy();  // unlike TMA, cp.async makes ordinary stores
     begin_products();
     multiply_async<kStepDepth<Pair>>(sums, oriented<Pair::transpose_a>(a).at(warp / 4 * 64, 0),
                                      oriented<Pair::transpose_b>(b), done > 0);
@@ -333,10 +184,7 @@ TC_DEVICE void consume(Storage<Config>& shared, const Problem& problem, Epilogue
   Steps<Config> steps{shared, warp};
   Place previous{-1};
   for (Cursor<1> turn;; turn.advance()) {
-    shared.tickets.wait(turn);
-    const Job job = job_of<Config>(problem, __shfl_sync(kAllLanes, shared.ticket, 0));
-    if (job.steps > 0 && lane_index() == 0) shared.tickets.release_in_block(turn, 0);
-
+    const Job job = take_job(shared, problem, turn);
     const int pace = max(1, min(job.steps, Scaling::drain_steps) / (Epilogue::pauses + 1));
     const auto pause = [&] { steps.run_until(min(steps.done + pace, job.steps)); };
     if (previous.row >= 0) epilogue.drain(staging, previous, pause);
@@ -358,19 +206,22 @@ TC_DEVICE void run(const Problem& problem, Epilogue epilogue, const Scaling scal
   static_assert(sizeof(Storage<Config>) <= Config::shared_bytes);
   Storage<Config>& shared = shared_storage<Storage<Config>>();
   if (threadIdx.x == 0) {
-    shared.ring.init(kCluster * kConsumers);
-    shared.tickets.init(kCluster * (kConsumerWarps + 1));
+    constexpr int gatherers = Config::gathered ? kGatherWarps : 0, roles = kConsumerWarps + 1 + gatherers;
+    shared.ring.init(kCluster * kConsumers, 1 + gatherers * kWarpSize);
+    shared.tickets.init(kCluster * (Config::groups > 0 ? 1 : roles));
+    if constexpr (Config::groups > 0) shared.jobs.init(roles);
     for (Barrier& barrier : shared.staging_filled) barrier.init(1);
   }
   publish_barriers<kCluster>();
 
   const int warp = uniform_warp_index();
   if (warp >= kConsumerWarps) {
-    ptx::shrink_registers<kProducerRegisters>();
-    if (warp == kConsumerWarps && ptx::elect_one()) produce(shared, problem);
+    ptx::shrink_registers<kProducerRegisters<Config>>();
+    if constexpr (Config::groups > 0) produce_groups(shared, problem, warp - kConsumerWarps);
+    else if (warp == kConsumerWarps && ptx::elect_one()) produce(shared, problem);
     __syncwarp();
   } else {
-    ptx::grow_registers<kConsumerRegisters>();
+    ptx::grow_registers<kConsumerRegisters<Config>>();
     consume(shared, problem, epilogue, scaling, warp);
   }
   ptx::cluster_sync();  // the other block may still be arriving at this one's barriers

@@ -20,6 +20,8 @@ struct Barrier {
   TC_DEVICE void arrive() { ptx::mbarrier_arrive(&word); }
   TC_DEVICE void arrive_in_block(int rank) { ptx::mbarrier_arrive_remote(&word, rank); }
   TC_DEVICE void arrive_expecting(int bytes) { ptx::mbarrier_arrive_expecting(&word, bytes); }
+  // Once the thread's cp.async copies so far have landed.
+  TC_DEVICE void arrive_after_copies() { ptx::mbarrier_arrive_after_copies(&word); }
   // Phases count from 0; only the parity matters.
   TC_DEVICE void wait(uint32_t phase) { ptx::mbarrier_wait(&word, phase & 1); }
 };

@@ -88,6 +88,21 @@ TC_DEVICE void mbarrier_arrive_expecting(uint64_t* barrier, int bytes) {
                : "memory");
 }
 
+// A cp.async of the 16 bytes at `start + row * pitch + offset`, or of zeros if `row` is negative. Spelt out
+// so, it needs few enough registers for several to be under way at once.
+TC_DEVICE void cp_async_row(void* shared, const void* start, int pitch, int row, int offset) {
+  asm volatile("{ .reg .pred p; .reg .s64 from; setp.lt.s32 p, %3, 0; mad.wide.s32 from, %3, %2, %1;"
+               " add.s64 from, from, %4; cp.async.cg.shared.global [%0], [from], 16, p; }"
+               ::"r"(shared_address(shared)), "l"(start), "r"(pitch), "r"(row), "l"(int64_t{offset})
+               : "memory");
+}
+
+// One of the expected arrivals, made once all of this thread's earlier cp.async copies have landed.
+TC_DEVICE void mbarrier_arrive_after_copies(uint64_t* barrier) {
+  asm volatile("cp.async.mbarrier.arrive.noinc.shared::cta.b64 [%0];" ::"r"(shared_address(barrier))
+               : "memory");
+}
+
 // Until the phase of this parity is over. A wait of many seconds is a fault, and ends the launch by a
 // store to address zero: after a `trap`, ptxas no longer lets wgmma use the registers of setmaxnreg.
 TC_DEVICE void mbarrier_wait(uint64_t* barrier, uint32_t parity) {

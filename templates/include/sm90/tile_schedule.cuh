@@ -12,6 +12,13 @@ struct Job {
   int spare;  // if not negative, the tile of the workspace that takes these sums
 };
 
+// What one block adds to that, in a matmul for each group of tokens.
+struct GroupJob : Job {
+  int group;  // whose part of a stack it multiplies by
+  bool is_shared;  // the cluster's other block has the same group
+  bool is_spare;  // its rows lie after the last group's
+};
+
 struct Schedule {
   int tiles_down, tiles_across, steps;
   int band;  // rows of tiles that are worked through together, so that their part of a stays in L2

@@ -18,6 +18,7 @@ void fence_async_proxy();
 
 void mbarrier_init(uint64_t* barrier, int arrivals);
 void mbarrier_arrive(uint64_t* barrier, int rank, int expected_bytes);
+void mbarrier_arrive_after_copies(uint64_t* barrier);
 void mbarrier_wait(uint64_t* barrier, uint32_t parity);
 void store_remote(int* word, int value, uint64_t* barrier, int rank);
 

@@ -89,9 +89,13 @@ bool land_a_load() {
   auto load = loads_in_flight.begin();
   while (load != loads_in_flight.end() && !awaited(*load)) ++load;
   if (load == loads_in_flight.end()) load = loads_in_flight.begin();
-  block_of_rank(load->rank);
-  memcpy(load->destination, load->data.data(), load->data.size());
-  count(load->barrier, 0, -int(load->data.size()));
+  Block& block = block_of_rank(load->rank);
+  if (load->destination) memcpy(load->destination, load->data.data(), load->data.size());
+  for (const AsyncCopy& copy : load->copies) {
+    memcpy(copy.destination, copy.data, copy.bytes);
+    block.stored_at[(static_cast<uint8_t*>(copy.destination) - block.shared) / 16] = block.proxy_fences;
+  }
+  count(load->barrier, !load->destination, -int(load->data.size()));
   loads_in_flight.erase(load);
   return true;
 }
@@ -105,6 +109,12 @@ void mbarrier_init(uint64_t* barrier, int arrivals) {
 
 void mbarrier_arrive(uint64_t* barrier, int rank, int expected_bytes) {
   count(in_block(rank, barrier, 8), 1, expected_bytes);
+}
+
+void mbarrier_arrive_after_copies(uint64_t* barrier) {
+  uint8_t* word = in_block(cluster_rank(), barrier, sizeof *barrier);
+  loads_in_flight.push_back({cluster_rank(), nullptr, {}, word, current->copies});
+  current->copies.clear();
 }
 
 void mbarrier_wait(uint64_t* barrier, uint32_t parity) {

@@ -53,6 +53,7 @@ struct Load {
   uint8_t* destination;
   std::vector<uint8_t> data;
   void* barrier;
+  std::vector<AsyncCopy> copies = {};  // without a destination, the barrier gets an arrival after these
 };
 
 struct Block;

@@ -13,7 +13,16 @@ import pytest
 from tests.support.fake_cuda import FakeDriver
 from tests.support.gpus import architecture, card
 from tests.support.models import build_package
-from tests.support.trainers import HYBRID, LLAMA, Trainer, small_job, trainer, trial_errors
+from tests.support.trainers import (
+    HYBRID,
+    HYBRID_MIXTURE,
+    LLAMA,
+    MIXTURE,
+    Trainer,
+    small_job,
+    trainer,
+    trial_errors,
+)
 from trainer_compiler.emit.nvcc import compile_sources
 from trainer_compiler.emit.sources import KernelSource
 from trainer_compiler.ops.attention.cudnn import SHORT_TOKENS
@@ -40,6 +49,8 @@ def larger(config=HYBRID, gpus="2xcpu", **options):
         (LLAMA, "cpu", {"gradient_accumulation_steps": 2}),
         (LLAMA | {"model_type": "qwen3", "head_dim": 8}, "3xcpu", {"fusion": False}),
         (LLAMA, "cpu", {"objective": "dpo", "targets_per_token": 3, "share_prefixes": 2}),
+        (HYBRID_MIXTURE, "cpu", {}),
+        (MIXTURE, "cpu", {"lora_r": 2}),
     ],
 )
 def test_every_trial_can_be_computed_from_its_windows_alone(config, gpus, options):

@@ -11,6 +11,7 @@ import numpy as np
 
 from trainer_compiler.ir import Component, Type, require
 from trainer_compiler.ops.matmul.layout import Axes, Axis
+from trainer_compiler.ops.movement.row_copies import take_rows
 
 
 @dataclass(frozen=True)
@@ -23,15 +24,19 @@ class Grouping(Component, kind="grouping"):
 
     The operands have room for `multiple` tokens of padding in each group. Padding, and the room after the
     last group, must be zeros, and gives zeros.
+
+    A factor that is `gathered` holds each token once, and `sources` has the token for each of the groups'
+    rows, or -1 for padding. A group's padding comes after its tokens.
     """
 
     groups: int
     multiple: int  # of every offset, so that no block of a kernel has tokens of two groups
     along: Literal["rows", "depth"] = "rows"
+    gathered: Literal["a", "b"] | None = None
 
     @property
     def axes(self) -> Axes:
-        return {"offsets": (None,)}
+        return {"offsets": (None,), **({"sources": (self.along,)} if self.gathered else {})}
 
     def is_stacked(self, axes: tuple[Axis, ...]) -> bool:
         return "rows" not in axes if self.along == "rows" else axes == ("rows", "columns")
@@ -40,6 +45,11 @@ class Grouping(Component, kind="grouping"):
         """The operands' types if one group had all the tokens."""
         require(operands["offsets"] == Type("i32", (self.groups + 1,)), "takes the bounds of each group")
         types = {name: type for name, type in operands.items() if name != "offsets"}
+        if self.gathered:
+            x, sources = types[self.gathered], types["sources"]
+            require(axes[self.gathered][0] == self.along, "gathers only a factor with a row for each token")
+            require(sources == Type("i32", (sources.size,)), "takes each row's token")
+            types[self.gathered] = replace(x, shape=(sources.size, x.shape[1]))
         for name in types:
             if self.is_stacked(axes[name]):
                 height, *width = types[name].shape
@@ -60,6 +70,8 @@ class Grouping(Component, kind="grouping"):
                 return values.reshape(self.groups, -1, *values.shape[1:])[group]
             return values[tuple(tokens if axis == self.along else slice(None) for axis in axes[name])]
 
+        if self.gathered:
+            operands = {**operands, self.gathered: take_rows(operands[self.gathered], operands["sources"])}
         for group, bounds in enumerate(pairwise(operands["offsets"])):
             yield {name: part(name, group, slice(*bounds)) for name in operands if name != "offsets"}
 
@@ -67,6 +79,17 @@ class Grouping(Component, kind="grouping"):
         """A result, from each group's."""
         spare = rows - sum(map(len, parts)) if self.along == "rows" else 0
         return np.concatenate([*parts, np.zeros((spare, *parts[0].shape[1:]), parts[0].dtype)])
+
+    def typical_indices(self, rows: int, tokens: int) -> dict[str, np.ndarray]:
+        """Equal groups in operands of so many rows. Each takes its own few of the tokens, in order."""
+        offsets, random = self.even_offsets(rows), np.random.default_rng(0)
+        if not self.gathered:
+            return {"offsets": offsets}
+        sources = np.full(rows, -1)
+        for start, end in pairwise(offsets):
+            count = end - start - self.multiple // 2
+            sources[start : start + count] = np.sort(random.integers(tokens, size=count))
+        return {"offsets": offsets, "sources": sources}
 
     def even_offsets(self, tokens: int) -> np.ndarray:
         """Typical bounds in operands of so many tokens: equal groups, which use half the room for padding."""

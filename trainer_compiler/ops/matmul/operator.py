@@ -20,6 +20,7 @@ from trainer_runtime.program import TRIAL_TOKENS
 from trainer_runtime.tensor import Tensor
 
 _TRIAL_CORNER = 320  # rows and columns: more than a tile of either
+_CACHED_BYTES = 40 << 20  # about what L2 keeps
 STORE = Store()
 
 
@@ -51,11 +52,15 @@ class Matmul(Operator, name="matmul"):
     @classmethod
     def variants(cls) -> Sequence[str]:
         return [
-            cls(NT, epilogue, scaling, None, grouping).variant
+            cls(NT, epilogue, scaling).variant
             for epilogue in (Store(), Swiglu(False), SwigluGrad(False))
             for scaling in (None, Scaling())
-            for grouping in (None, Grouping(1, 1))
         ]
+
+    def rate_key(self, tier: str) -> str:
+        """Groups take the dense matmul's rate. The portable kernels are no faster in E4M3 than in bf16."""
+        dense = Matmul() if tier == "portable" else replace(self, grouping=None)
+        return f"{dense.variant}.{tier}"
 
     @property
     def peak_multiple(self) -> int:
@@ -98,13 +103,15 @@ class Matmul(Operator, name="matmul"):
         operands = self.named(inputs)
         if self.grouping:
             groups = zip(*map(self._results, self.grouping.split(self.axes, operands)), strict=True)
-            results = [self.grouping.joined(parts, len(operands["a"])) for parts in groups]
+            rows = len(operands.get("sources", operands["a"]))
+            results = [self.grouping.joined(parts, rows) for parts in groups]
         else:
             results = [*self._results(operands)]
         return (*results, *found_values(self.scales, results))
 
     def gradient(self, builder: Builder, node: Node, gradients: Gradients) -> Gradients:
-        require(self == Matmul(grouping=self.grouping), "only x @ weight.T has a gradient rule")
+        is_plain = self == Matmul(grouping=self.grouping) and "sources" not in self.operands
+        require(is_plain, "only x @ weight.T has a gradient rule")
         (dy,), operands = gradients, node.operands
         assert dy is not None
         offsets = [operands["offsets"]] if self.grouping else []
@@ -131,8 +138,18 @@ class Matmul(Operator, name="matmul"):
     def typical_indices(self, inputs: Sequence[Type]) -> Mapping[int, np.ndarray]:
         if not self.grouping:
             return {}
-        tokens = self.sizes(inputs)[0 if self.grouping.along == "rows" else 2]
-        return {self.operands.index("offsets"): self.grouping.even_offsets(tokens)}
+        rows = self.sizes(inputs)[0 if self.grouping.along == "rows" else 2]
+        indices = self.grouping.typical_indices(
+            rows, self.named(inputs)[self.grouping.gathered or "a"].shape[0]
+        )
+        return {self.operands.index(name): values for name, values in indices.items()}
+
+    def traffic(self, inputs: Sequence[Type]) -> int:
+        """Unless they are few, gathered tokens have left the cache before another group takes them."""
+        name = self.grouping.gathered if self.grouping else None
+        tokens = self.named(inputs)[name].nbytes if name else 0
+        again = self._of_one_group(inputs)[name].nbytes - tokens if name and tokens > _CACHED_BYTES else 0
+        return super().traffic(inputs) + again
 
     def overwritable(self, inputs: Sequence[Type]) -> Sequence[tuple[int, int]]:
         return [(0, i) for i, name in enumerate(self.named(inputs)) if name == self.epilogue.overwrites]
@@ -178,18 +195,16 @@ class Matmul(Operator, name="matmul"):
                 operands[name] = tensor.leading(2)
             elif grouping.is_stacked(self.axes[name]):
                 operands[name] = tensor.leading(tensor.shape[0] // grouping.groups)
+        first = replace(self.finding(()), grouping=replace(grouping, groups=1))
         if grouping.along == "depth":
             rows, columns = outputs[0].shape
             corner: dict[Axis, tuple[int, int]] = {
                 "rows": (0, min(grouping.multiple, rows // grouping.groups)),
                 "columns": (0, min(grouping.multiple, columns)),
             }
-            return Window(
-                replace(self, grouping=replace(grouping, groups=1)), self.cut([*operands.values()], corner)
-            )
-        del operands["offsets"]
-        plain = replace(self.finding(()), grouping=None)
-        return Window(plain, plain.cut([*operands.values()], {"rows": (0, grouping.multiple)}))
+            return Window(first, first.cut([*operands.values()], corner))
+        a, *others = first.cut([*operands.values()], {"rows": (0, grouping.multiple)})
+        return Window(first, [operands["a"] if grouping.gathered else a, *others])
 
     def _of_one_group(self, inputs: Sequence[Type]) -> Mapping[str, Type]:
         operands = self.named(inputs)

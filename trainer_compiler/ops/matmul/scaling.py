@@ -39,4 +39,4 @@ class Scaling(Component, kind="scaling"):
         return thin_a / operands["a_scales"][:, None] / operands["b_scales"]
 
     def arguments(self, operands: Mapping[str, Tensor]) -> Arguments:
-        return {name: operands[name] for name in self.axes} | {"rows": operands["a"].shape[0]}
+        return {name: operands[name] for name in self.axes} | {"rows": operands["a_scales"].size}

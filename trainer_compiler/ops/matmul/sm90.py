@@ -5,8 +5,10 @@ from __future__ import annotations
 from collections.abc import Mapping, Sequence
 
 from trainer_compiler.ir import Type
-from trainer_compiler.ops.launch.column_groups import VECTOR_SIZE
+from trainer_compiler.ops.launch.column_groups import VECTOR_SIZE, WARP_SIZE
 from trainer_compiler.ops.launch.hopper import (
+    STAGING_BYTES,
+    STAGING_ROWS,
     TMA_ALIGNMENT,
     WARPGROUP_SIZE,
     hopper_obstacle,
@@ -31,7 +33,7 @@ from trainer_compiler.ops.matmul.schedule import STEP_DEPTH, TILE, TileSchedule
 from trainer_runtime.program import Copy, TensorMap, Zero
 from trainer_runtime.tensor import ITEM_BYTES, Tensor
 
-# As in matmul_loop.cuh.
+# As in matmul_stages.cuh.
 CLUSTER, BLOCK_ROWS = 2, 128
 THREADS, SHARED_BYTES = 3 * WARPGROUP_SIZE, 225 << 10
 GROUPED_BAND = 4
@@ -57,6 +59,8 @@ class HopperMatmul(Implementation[Matmul]):
     @property
     def schedule(self) -> TileSchedule:
         rows, columns, depth = self.operator.sizes(self.inputs)
+        if self._is_swapped:
+            rows, columns = round_up(columns, TILE), rows
         as_bf16 = depth * STEP_DEPTH // _step_depth(self.inputs[0])
         rows *= self._groups if self._is_stacked else 1
         return TileSchedule.of(rows, columns, as_bf16, self.target.multiprocessors // CLUSTER)
@@ -69,6 +73,15 @@ class HopperMatmul(Implementation[Matmul]):
     def _is_stacked(self) -> bool:
         """Whether the result is a stack of one for each group."""
         return bool(self.operator.grouping and self.operator.grouping.along == "depth")
+
+    @property
+    def _gathered(self) -> str | None:
+        return self.operator.grouping.gathered if self.operator.grouping else None
+
+    @property
+    def _is_swapped(self) -> bool:
+        """Whether it sums b' a and stores the transpose. Gathered rows cannot be multicast, as b's are."""
+        return self._gathered == "b"
 
     @property
     def _weight_parts(self) -> int:
@@ -94,12 +107,12 @@ class HopperMatmul(Implementation[Matmul]):
         return hopper_obstacle(self.target)
 
     def workspace(self) -> Sequence[Type]:
-        """The next ticket; room for parts of the results; and room for an unscaled `thin_a`."""
-        needed = [Type("i32", (1,))]
+        """The next ticket and any order of groups; parts of the results; and an unscaled `thin_a`."""
+        needed = [Type("i32", (1 + self._groups * self._is_stacked,))]
         if spares := self.schedule.leftover * (self.parts - 1):
             needed.append(Type("f32", (spares * TILE, TILE)))
         if self._weight_parts:
-            needed.append(Type("f32", (self._weight_parts, self.inputs[0].shape[0])))
+            needed.append(Type("f32", (self._weight_parts, self.operator.sizes(self.inputs)[0])))
         if self.operator.scaling and self.operator.low_rank:
             rows, rank = self.operator.named(self.inputs)["thin_a"].shape
             needed.append(Type("bf16", (rows, round_up(rank, VECTOR_SIZE))))
@@ -109,7 +122,8 @@ class HopperMatmul(Implementation[Matmul]):
         operator, operands = self.operator, self.operator.named(inputs)
         count = len(outputs) - len(operator.scales)
         results, found = outputs[:count], dict(zip(operator.scales, outputs[count:], strict=True))
-        before: list[Call] = [*map(Zero, found.values()), Zero(workspace[0])]
+        before: list[Call] = [*map(Zero, found.values()), self._start_tickets(operands, workspace[0])]
+        a, b = (operands[name] for name in ("ba" if self._is_swapped else "ab"))
         config: dict[str, int | CType] = {
             "Input": CType(inputs[0].dtype),
             "transpose_a": operator.layout.transpose_a,
@@ -119,7 +133,7 @@ class HopperMatmul(Implementation[Matmul]):
             **self._grouping_config(operands),
         }
         arguments = {
-            **dict(zip("ab", _factor_maps(operator.layout, operands["a"], operands["b"]), strict=True)),
+            **dict(zip("ab", _factor_maps(operator.layout, a, b), strict=True)),
             "next_ticket": workspace[0],
             **self._order(),
             "stream_b": int(self._streams_b()),
@@ -127,6 +141,8 @@ class HopperMatmul(Implementation[Matmul]):
             **operator.epilogue.arguments(operands, results),
         }
         if self.is_wide:
+            if self._is_swapped:
+                arguments["out"] = tile_map(results[0], STAGING_BYTES // ITEM_BYTES["f32"], STAGING_ROWS)
             arguments["spares"] = staging_map(workspace[1] if self.parts > 1 else results[0])
             before += [Copy(it, results[0]) for it in [operands.get("addend")] if it and it != results[0]]
         if operator.scaling:
@@ -138,8 +154,10 @@ class HopperMatmul(Implementation[Matmul]):
                 arguments[name] = found.get(scales, operands["a_scales"])  # any vector, if it is not wanted
         if operator.grouping:
             arguments["offsets"] = operands["offsets"]
+        if self._gathered:
+            arguments |= {"tokens": a, "sources": operands["sources"]}
         if "row_weights" in operands:
-            arguments |= {"row_weights": operands["row_weights"], "weighted_rows": operands["a"].shape[0]}
+            arguments |= {"row_weights": operands["row_weights"], "weighted_rows": results[0].shape[0]}
         if self._weight_parts:
             arguments["drow_weights"] = workspace[1]
         if operator.low_rank:
@@ -164,8 +182,22 @@ class HopperMatmul(Implementation[Matmul]):
             operands[name].shape[0] // groups if groups and name in operands and not self._is_stacked else 0
             for name in ("b", "thin_b")
         ]
-        config = {"groups": groups, "groups_along_depth": self._is_stacked}
-        return config | {"group_stride": strides[0], "thin_group_stride": strides[1]}
+        return {
+            "groups": groups,
+            "groups_along_depth": self._is_stacked,
+            "group_stride": strides[0],
+            "thin_group_stride": strides[1],
+            "gathered": bool(self._gathered),
+            "token_width": operands[self._gathered].shape[1] if self._gathered else 0,
+            "swapped_rows": operands["a"].shape[1] if self._is_swapped else 0,
+        }
+
+    def _start_tickets(self, operands: Mapping[str, Tensor], tickets: Tensor) -> Call:
+        if not self._is_stacked:
+            return Zero(tickets)
+        kernel = Kernel("sm90/matmul_groups.cuh", "sm90::gemm::order_groups", {"groups": self._groups}, 256)
+        blocks = ceil_div(self._groups * WARP_SIZE, kernel.threads)
+        return kernel.launch(blocks, offsets=operands["offsets"], next_ticket=tickets)
 
     def _kernel(self, config: Mapping[str, int | CType]) -> Kernel:
         scaled, prefix = "scaled_" * bool(self.operator.scaling), self.operator.epilogue.prefix

@@ -26,6 +26,7 @@ class TwoPassMatmul(Implementation[Matmul]):
         operands, (out,), calls = self.operator.named(inputs), outputs, list[Call]()
         if low_rank := self.operator.low_rank:
             thin = operands | {"a": operands["thin_a"], "b": operands["thin_b"]}
+            thin.pop("sources", None)  # thin_a has the groups' own rows
             calls += self.multiply(low_rank.layout, thin, out, workspace)
             operands["addend"] = out
         return [*calls, *self.multiply(self.operator.layout, operands, out, workspace)]

@@ -33,6 +33,13 @@ def _index(length: int) -> Type:
     return Type("i32", (length,))
 
 
+def take_rows(x: np.ndarray, index: np.ndarray) -> np.ndarray:
+    """Copies x's rows at the index, with zeros where it is negative."""
+    taken = x[index]
+    taken[index < 0] = 0
+    return taken
+
+
 @dataclass(frozen=True)
 class TakeRows(Operator):
     """(x, index, ...) -> x's rows at the index, and zeros where it is negative.
@@ -41,10 +48,7 @@ class TakeRows(Operator):
     """
 
     def reference(self, inputs: Sequence[np.ndarray]) -> Sequence[np.ndarray]:
-        x, index = inputs[:2]
-        taken = x[index]
-        taken[index < 0] = 0
-        return (taken,)
+        return (take_rows(*inputs[:2]),)
 
 
 @dataclass(frozen=True)

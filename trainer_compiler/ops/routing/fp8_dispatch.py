@@ -1,4 +1,4 @@
-"""E4M3 copies of the rows that experts take, made straight from the tokens.
+"""What the experts' fp8 matmuls need of their tokens: each row's scale, and a transposed copy of the rows.
 
 A row has its token's scale and a column has its channel's, so the rows need never exist in bf16.
 """
@@ -11,7 +11,8 @@ from dataclasses import dataclass, replace
 import numpy as np
 
 from trainer_compiler.ir import FirstTokens, Operator, Type, Window, require
-from trainer_compiler.ops.fp8.quantise import HEADER, TILE, PortableQuantise, Quantise, size_obstacle
+from trainer_compiler.ops.fp8.quantise import TILE, Quantise, size_obstacle
+from trainer_compiler.ops.launch.column_groups import require_aligned
 from trainer_compiler.ops.launch.implementation import (
     Call,
     Implementation,
@@ -20,9 +21,12 @@ from trainer_compiler.ops.launch.implementation import (
     ceil_div,
     implements,
 )
-from trainer_compiler.ops.routing.dispatch import Dispatch
+from trainer_compiler.ops.movement.row_copies import take_rows
 from trainer_runtime.program import TRIAL_TOKENS
 from trainer_runtime.tensor import Tensor
+
+HEADER = "portable/fp8_dispatch.cuh"
+_TRANSPOSED = Quantise(("columns",))
 
 
 @dataclass(frozen=True)
@@ -45,17 +49,17 @@ class DispatchScales(Operator, name="dispatch_scales"):
 
 
 @dataclass(frozen=True)
-class DispatchQuantise(Quantise, name="dispatch_quantise"):
-    """(x [T, C], the rows' scales for each of `along`, sources [R]) -> the copies of Dispatch's rows."""
+class DispatchQuantise(Operator, name="dispatch_quantise"):
+    """(x [T, C], its columns' scales, sources [R]) -> [C, R]: the transposed copy of Dispatch's rows."""
 
     def infer(self, inputs: Sequence[Type]) -> Sequence[Type]:
-        x, *scales, sources = inputs
+        x, scales, sources = inputs
         require(sources == Type("i32", (sources.size,)), "takes each row's token")
-        return super().infer([replace(x, shape=(sources.size, x.shape[1])), *scales])
+        return _TRANSPOSED.infer([replace(x, shape=(sources.size, x.shape[1])), scales])
 
     def reference(self, inputs: Sequence[np.ndarray]) -> Sequence[np.ndarray]:
-        x, *scales, sources = inputs
-        return super().reference([*Dispatch().reference([x, sources]), *scales])
+        x, scales, sources = inputs
+        return _TRANSPOSED.reference([take_rows(x, sources), scales])
 
     def typical_indices(self, inputs: Sequence[Type]) -> Mapping[int, np.ndarray]:
         return {len(inputs) - 1: np.random.default_rng(0).integers(inputs[0].shape[0], size=inputs[-1].size)}
@@ -68,10 +72,8 @@ class DispatchQuantise(Quantise, name="dispatch_quantise"):
         self, inputs: Sequence[Tensor], outputs: Sequence[Tensor], first_tokens: FirstTokens
     ) -> Window:
         """Takes a few columns of all tokens, since the first rows may come from any of them."""
-        x, *scales, sources = inputs
-        sizes = {"rows": TRIAL_TOKENS, "columns": min(TILE, x.shape[1])}
-        windows = (scale.leading(sizes[along]) for along, scale in zip(self.along, scales, strict=True))
-        return Window(self, (x.columns(0, sizes["columns"]), *windows, sources.leading(sizes["rows"])))
+        (x, scales, sources), columns = inputs, min(TILE, inputs[0].shape[1])
+        return Window(self, (x.columns(0, columns), scales.leading(columns), sources.leading(TRIAL_TOKENS)))
 
 
 @implements(DispatchScales)
@@ -79,21 +81,25 @@ class PortableDispatchScales(Implementation[DispatchScales]):
     tier = "portable"
 
     def calls(self, inputs: Tensors, outputs: Tensors, workspace: Tensors) -> Sequence[Call]:
-        kernel, rows = Kernel(HEADER, self.operator.name, {}, threads=256), outputs[0].size
+        kernel, rows = Kernel(HEADER, "gather_scales", {}, threads=256), outputs[0].size
         tensors = dict(zip(("of_tokens", "sources", "of_rows"), (*inputs, *outputs), strict=True))
         return [kernel.launch(ceil_div(rows, kernel.threads), **tensors, rows=rows)]
 
 
 @implements(DispatchQuantise)
-class PortableDispatchQuantise(PortableQuantise):
-    min_blocks = 3  # the sources need registers
+class PortableDispatchQuantise(Implementation[DispatchQuantise]):
+    tier = "portable"
     stripe = 2  # tiles across, of which 32,768 tokens take 17 MB
+    min_blocks = 3
 
     def obstacle(self) -> str | None:
-        return super().obstacle() or size_obstacle(self.inputs[-1].size)
+        x, _, sources = self.inputs
+        return size_obstacle(x.shape[1], sources.size) if x.dtype == "bf16" else "takes bf16"
 
     def calls(self, inputs: Tensors, outputs: Tensors, workspace: Tensors) -> Sequence[Call]:
-        x, *_, sources = inputs
-        grid = ceil_div(sources.size, TILE) * self.stripe, ceil_div(x.shape[1], TILE * self.stripe)
-        arguments = self.arguments(inputs, outputs, sources.size)
-        return [self.kernel(stripe=self.stripe).launch(grid, **arguments, sources=sources)]
+        (x, scales, sources), (out,) = inputs, outputs
+        require_aligned(x, out)
+        (columns, rows), config = out.shape, {"by_rows": False, "by_columns": True, "stripe": self.stripe}
+        kernel = Kernel(HEADER, "quantise_gathered", config, threads=TILE, min_blocks=self.min_blocks)
+        grid = ceil_div(rows, TILE) * self.stripe, ceil_div(columns, TILE * self.stripe)
+        return [kernel.launch(grid, x=x, scales=scales, sources=sources, out=out, rows=rows, columns=columns)]

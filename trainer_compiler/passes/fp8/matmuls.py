@@ -19,7 +19,6 @@ from trainer_compiler.ops.matmul.layout import NT
 from trainer_compiler.ops.matmul.operator import Matmul
 from trainer_compiler.ops.matmul.scaling import Scaling
 from trainer_compiler.ops.pointwise import Pointwise
-from trainer_compiler.ops.routing.dispatch import Dispatch
 from trainer_compiler.ops.routing.fp8_dispatch import DispatchQuantise, DispatchScales
 from trainer_compiler.passes.fp8.gathers import gather_fp8, requantise
 from trainer_compiler.passes.groups import Group
@@ -45,19 +44,17 @@ def to_fp8(sharded: Sharded) -> Graph:
 
     copies = _Copies(sharded)
     for node in changed:
-        copies.want(node.operands["a"], "rows")
+        copies.want(node, "a", "rows")
     for node in of_weights:
-        for value in node.inputs[:2]:
-            copies.want(value, "columns")
+        for factor in "ab":
+            copies.want(node, factor, "columns")
     for node in graph.nodes:
         if node in of_weights or node in with_weights:
             copies.make(node)
         if node in of_weights:
-            node = _scaled(node, *(copies.made[value, "columns"] for value in node.inputs[:2]))
+            node = _scaled(node, *(copies.of_factor(node, factor, "columns") for factor in "ab"))
         elif node in changed:
-            node = _scaled(
-                node, copies.made[node.operands["a"], "rows"], copies.of_weight(node, changed[node])
-            )
+            node = _scaled(node, copies.of_factor(node, "a", "rows"), copies.of_weight(node, changed[node]))
         copies.builder.append(node)
     return copies.builder.finish(graph.outputs).pruned()
 
@@ -83,10 +80,17 @@ def _scaled(matmul: Node, a: _Copy, b: _Copy) -> Node:
     require(isinstance(operator, Matmul), f"{operator.name} cannot take a weight in E4M3")
     assert isinstance(operator, Matmul)
     scaled = replace(operator, layout=NT, scaling=Scaling(per_column=operator.layout.transpose_a))
+    if operator.grouping and operator.layout.transpose_a:  # a transposed copy has the groups' own rows
+        scaled = replace(scaled, grouping=replace(operator.grouping, gathered=None))
     operands = matmul.operands | {"a": a[0], "a_scales": a[1], "b": b[0], "b_scales": b[1]}
     return replace(
         matmul, operator=scaled, inputs=tuple(operands[n] for n in scaled.operands if n in operands)
     )
+
+
+def _is_gathered(matmul: Node, factor: str) -> bool:
+    grouping = matmul.operator.grouping if isinstance(matmul.operator, Matmul) else None
+    return bool(grouping and grouping.gathered == factor)
 
 
 def _in_order(ways: Iterable[Along]) -> tuple[Along, ...]:
@@ -94,11 +98,15 @@ def _in_order(ways: Iterable[Along]) -> tuple[Along, ...]:
     return tuple(sorted(ways, reverse=True))
 
 
+def _stem(matmul: Node, factor: str) -> str:
+    """Names a copy after its matmul, whose tiles share a label, so that the planner treats them as one."""
+    return f"{matmul.outputs[0].label}_{'input' if matmul.phase == 'forward' else factor}"
+
+
 class _Copies:
     def __init__(self, sharded: Sharded) -> None:
         self.builder, self._ranks = Builder(Graph(sharded.graph.inputs, (), {})), sharded.ranks
-        self.made: dict[tuple[Value, Along], _Copy] = {}
-        self._graph = sharded.graph
+        self._made: dict[tuple[Value, Along], Value] = {}
         self._wanted: dict[Value, set[Along]] = defaultdict(set)
         self._wanted_scales: dict[Value, set[Along]] = defaultdict(set)
         self._scales: dict[tuple[Value, Along], Value] = {}
@@ -109,30 +117,41 @@ class _Copies:
             if group.policy.dtype == "e4m3" and group.policy.fp8:
                 self.builder.input(group.scale_name, Type("f32", (group.experts,)), "frozen")
 
-    def want(self, value: Value, way: Along) -> None:
-        self._wanted[value].add(way)
-        self._wanted_scales[self._origin(value)[0]].add(way)
+    def want(self, matmul: Node, factor: str, way: Along) -> None:
+        value = matmul.operands[factor]
+        self._wanted_scales[value].add(way)
+        if way == "rows" or not _is_gathered(matmul, factor):
+            self._wanted[value].add(way)
 
     def make(self, matmul: Node) -> None:
-        """Makes the copies that any matmul wants of this one's factors, unless they exist."""
-        for operand, value in zip("ab", matmul.inputs, strict=False):
-            if not (ways := _in_order(self._wanted.pop(value, ()))):
-                continue
-            # Named after the matmul, whose tiles share a label, so that the planner treats them as one.
-            stem = f"{matmul.outputs[0].label}_{'input' if matmul.phase == 'forward' else operand}"
-            x, sources = self._origin(value)
-            if unknown := _in_order(self._wanted_scales.pop(x, ())):
-                labels = [f"{stem}_{way[:-1]}_scales" for way in unknown]
-                found = self._add(matmul, Scales(unknown), [x], labels, "scale")
-                self._scales |= {(x, way): it for way, it in zip(unknown, found, strict=True)}
-            scales = [self._scales[x, way] for way in ways]
-            if sources and ways[0] == "rows":
-                labels = [f"{stem}_dispatched_scales"]
-                (scales[0],) = self._add(matmul, DispatchScales(), [scales[0], *sources], labels, "scale")
-            labels = [f"{stem}_fp8{'_transposed' * (way == 'columns')}" for way in ways]
-            quantise = DispatchQuantise(ways) if sources else Quantise(ways)
-            copies = self._add(matmul, quantise, [x, *scales, *sources], labels)
-            self.made |= {(value, way): (copies[i], scales[i]) for i, way in enumerate(ways)}
+        """Makes the scales and copies that any matmul wants of this one's factors, unless they exist."""
+        for factor, x in zip("ab", matmul.inputs, strict=False):
+            stem = _stem(matmul, factor)
+            if ways := _in_order(self._wanted_scales.pop(x, ())):
+                labels = [f"{stem}_{way[:-1]}_scales" for way in ways]
+                found = self._add(matmul, Scales(ways), [x], labels, "scale")
+                self._scales |= {(x, way): it for way, it in zip(ways, found, strict=True)}
+            if ways := _in_order(self._wanted.pop(x, ())):
+                labels = [f"{stem}_fp8{'_transposed' * (way == 'columns')}" for way in ways]
+                copies = self._add(
+                    matmul, Quantise(ways), [x, *(self._scales[x, way] for way in ways)], labels
+                )
+                self._made |= {(x, way): it for way, it in zip(ways, copies, strict=True)}
+
+    def of_factor(self, matmul: Node, factor: str, way: Along) -> _Copy:
+        """A factor's copy. Experts gather the tokens' rows as they load them, but cannot gather columns."""
+        x, stem = matmul.operands[factor], _stem(matmul, factor)
+        scales = self._scales[x, way]
+        if not _is_gathered(matmul, factor):
+            return self._made[x, way], scales
+        sources = matmul.operands["sources"]
+        if way == "rows":
+            labels = [f"{stem}_dispatched_scales"]
+            return self._made[x, way], self._add(
+                matmul, DispatchScales(), [scales, sources], labels, "scale"
+            )[0]
+        labels = [f"{stem}_dispatched_fp8"]
+        return self._add(matmul, DispatchQuantise(), [x, scales, sources], labels)[0], scales
 
     def of_weight(self, matmul: Node, slot: _Slot) -> _Copy:
         """The weight's copy. An input gradient sums down its columns, and so takes it transposed."""
@@ -154,11 +173,6 @@ class _Copies:
             transpose = Transpose(group.experts)
             (self._transposed[values],) = self._add(matmul, transpose, [values], ["weight_fp8_transposed"])
         return self._transposed[values], scale
-
-    def _origin(self, value: Value) -> tuple[Value, Sequence[Value]]:
-        """What a value's copies are made from: itself, or the tokens and `sources` of the experts' rows."""
-        node = self._graph.producers.get(value)
-        return (node.inputs[0], node.inputs[1:2]) if node and node.operator == Dispatch() else (value, ())
 
     def _add(
         self,

@@ -1,6 +1,7 @@
 """Replaces patterns of nodes with fused ones, wherever the cost model says that it pays."""
 
 from trainer_compiler.passes.fusion.chains import chains, chains_with_recomputed_inputs
+from trainer_compiler.passes.fusion.gather import dispatch_into_matmuls
 from trainer_compiler.passes.fusion.low_rank import low_rank_term_into_matmul
 from trainer_compiler.passes.fusion.patterns import (
     addend,
@@ -30,4 +31,5 @@ AFTER_AUTODIFF = (
     swiglu_into_matmul,
     weighted_swiglu_into_input_gradient,
     weighted_swiglu_into_matmul,
+    dispatch_into_matmuls,
 )

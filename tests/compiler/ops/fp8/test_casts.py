@@ -75,13 +75,11 @@ def test_copies_of_more_tiles_than_a_band_holds(backend):
 
 
 @on_both_backends
-@pytest.mark.parametrize("along", WAYS)
-def test_copies_of_dispatched_rows(backend, along):
+def test_scales_and_copies_of_dispatched_rows(backend):
     x, sources = uneven(48, 400), np.random.default_rng(0).integers(-9, 48, 272, np.int32).clip(-1)
-    scales = Scales(along).reference([x.astype("f4")])
-    if along[0] == "rows":
-        (scales[0],) = check_operator(DispatchScales(), [scales[0], sources], backend, 0)
-    check_operator(DispatchQuantise(along), [x, *scales, sources], backend)
+    of_rows, of_columns = Scales(("rows", "columns")).reference([x.astype("f4")])
+    check_operator(DispatchScales(), [of_rows, sources], backend, 0)
+    check_operator(DispatchQuantise(), [x, of_columns, sources], backend)
 
 
 def quantised(shard, rank=0, ranks=1, step=3, seed=42, salt=7, run=None):

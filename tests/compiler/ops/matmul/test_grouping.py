@@ -1,13 +1,16 @@
 """A matmul for each group of tokens."""
 
 from dataclasses import replace
-from itertools import pairwise
+from itertools import cycle, pairwise
 
 import numpy as np
 import pytest
+from hypothesis import example, given, settings
+from hypothesis import strategies as st
 
 from harness.compare import assert_close
 from tests.compiler.ops.matmul.test_scaling import TWICE_ROUNDED, WIDE, assert_scales_are_those_of
+from tests.compiler.ops.routing.test_routing import logits_for
 from tests.support.operators import (
     bf16,
     check_gradient,
@@ -17,6 +20,7 @@ from tests.support.operators import (
     on_both_backends,
     run_operator,
 )
+from trainer_compiler.ir import Builder, Type
 from trainer_compiler.ops.fp8.quantise import Quantise
 from trainer_compiler.ops.fp8.scales import Scales
 from trainer_compiler.ops.matmul.epilogues import StoreWide, Swiglu, SwigluGrad
@@ -25,6 +29,9 @@ from trainer_compiler.ops.matmul.layout import NN, NT, TN
 from trainer_compiler.ops.matmul.low_rank import LowRank
 from trainer_compiler.ops.matmul.operator import Matmul
 from trainer_compiler.ops.matmul.scaling import Scaling
+from trainer_compiler.ops.routing.route import ROW_MULTIPLE, Route
+from trainer_compiler.plan.cost import CostModel
+from trainer_compiler.spec import load_model, make_job
 from trainer_runtime.tensor import NUMPY_DTYPES
 
 
@@ -45,6 +52,18 @@ def test_gradients_with_an_empty_group():
     rng = np.random.default_rng(0)
     inputs = [normal(rng, 7, 5), normal(rng, 3 * 4, 5), np.int32([0, 2, 2, 7])]
     check_gradient(Matmul(grouping=Grouping(3, 1)), inputs)
+
+
+@pytest.mark.parametrize("precision", ["bf16", "fp8"])
+def test_a_b200s_experts_are_priced_at_the_portable_kernels_rate(precision):
+    cost = CostModel(make_job(load_model("qwen3.6-35b-a3b"), "8xB200", precision=precision))
+    builder, fp8 = Builder(), precision == "fp8"
+    types = [Type("e4m3" if fp8 else "bf16", (rows, 2048)) for rows in (65536, 8 * 1024)]
+    types += [Type("f32", (65536,)), Type("f32", (8,))] * fp8 + [Type("i32", (9,))]
+    operator = Matmul(scaling=Scaling() if fp8 else None, grouping=Grouping(8, 128))
+    builder(operator, *(builder.input(str(index), it) for index, it in enumerate(types)))
+    rate = cost.job.hardware.kernel_rates["matmul.portable"].value
+    assert operator.flops(types) / cost.seconds(builder.nodes[0]) == pytest.approx(rate, rel=0.1)
 
 
 def experts(backend):
@@ -78,6 +97,67 @@ def test_the_kernels_in_each_layout(backend, tier):
         (out,) = check_operator(operator, [*factors, offsets], backend, tier=tier)
     last = slice(offsets[-2], None)
     assert_close(out[-256:], dy[last].astype("f8").T @ x[last].astype("f8"), 1e-5)
+
+
+def sources_of(offsets, rows, tokens):
+    """Groups with no token, with a last step of padding alone, and with one row of padding."""
+    rng, sources = np.random.default_rng(1), np.full(rows, -1, np.int32)
+    for (start, end), padding in zip(pairwise(offsets[1:]), cycle([70, 1, 0, 127]), strict=False):
+        sources[start : end - padding] = rng.integers(tokens, size=end - padding - start)
+    return sources
+
+
+def test_a_gathered_factor_is_its_dispatched_rows():
+    rng, offsets, sources = np.random.default_rng(0), np.int32([0, 2, 5]), np.int32([2, -1, 0, 2, -1, -1])
+    x, dy, weights = rng.normal(size=(3, 4)), rng.normal(size=(6, 7)), rng.normal(size=(14, 4))
+    rows, over_tokens = x[sources] * (sources >= 0)[:, None], Grouping(2, 1, "depth")
+    for plain, name, factors, gathered in [
+        (Matmul(grouping=Grouping(2, 1)), "a", (rows, weights), (x, weights)),
+        (Matmul(TN, StoreWide(), grouping=over_tokens), "a", (rows, dy), (x, dy)),
+        (Matmul(TN, StoreWide(), grouping=over_tokens), "b", (dy, rows), (dy, x)),
+    ]:
+        operator = replace(plain, grouping=replace(plain.grouping, gathered=name))
+        expected = plain.reference([*factors, offsets])
+        np.testing.assert_array_equal(operator.reference([*gathered, offsets, sources]), expected)
+
+
+@on_both_backends
+@pytest.mark.parametrize("tier", ["portable", "sm90"])
+@pytest.mark.parametrize("form", ["forward", "adapted", "e4m3", "of_a", "of_b"])
+def test_the_kernels_gather_tokens(backend, tier, form):
+    grouping, offsets, rows, stack = experts(backend)
+    rng, dy = np.random.default_rng(2), rows(256)
+    x, routing = normal(rng, 50, 336), [offsets, sources_of(offsets, len(dy), 50)]
+    forward = Matmul(grouping=replace(grouping, gathered="a"))
+    of_weight = Matmul(TN, StoreWide(), grouping=replace(grouping, along="depth", gathered=form[-1]))
+    a, b, _, b_scales = times_experts(x[:, :144], stack(272, 144), grouping.groups)
+    row_scales = np.exp2(rng.integers(3, size=len(dy))).astype("f4")
+    operator, inputs = {
+        "forward": (forward, [x, stack(264, 336), *routing]),
+        "adapted": (
+            replace(forward, layout=NN, low_rank=LowRank(NN)),
+            [x[:, :72], stack(72, 40), rows(8), stack(8, 40), *routing],
+        ),
+        "e4m3": (replace(forward, scaling=Scaling()), [a, b, row_scales, b_scales, *routing]),
+        "of_a": (of_weight, [x[:, :256], rows(72), *routing]),
+        "of_b": (of_weight, [dy, x, *routing, stack(256, 336).astype("f4")]),
+    }[form]
+    check_operator(operator, inputs, backend, tier=tier)
+
+
+@settings(max_examples=6, derandomize=True, deadline=None)
+@given(counts=st.lists(st.sampled_from([0, 0, 1, 64, 127, 128, 129]), min_size=3, max_size=3).filter(any))
+@example(counts=[0, 300, 0])
+@pytest.mark.parametrize("tier", ["portable", "sm90"])
+def test_gathering_kernels_follow_any_routing(tier, counts):
+    rng, grouping = np.random.default_rng(0), Grouping(3, ROW_MULTIPLE, gathered="a")
+    _, sources, _, offsets = Route(1, True).reference([logits_for(counts, rng).astype("f4")])
+    x, weights = normal(rng, sum(counts), 40), normal(rng, 3 * 256, 40)
+    (rows,) = check_operator(Matmul(grouping=grouping), [x, weights, offsets, sources], tier=tier)
+    assert (rows.any(axis=1) == (sources >= 0)).all()
+    of_weight = Matmul(TN, StoreWide(), grouping=replace(grouping, along="depth", gathered="b"))
+    (gradients,) = check_operator(of_weight, [rows, x, offsets, sources], tier=tier)
+    assert gradients.reshape(3, -1).any(axis=1).tolist() == [count > 0 for count in counts]
 
 
 @on_both_backends

@@ -9,6 +9,7 @@ namespace tc::ptx {
 using emulator::cluster_rank;
 using emulator::cluster_sync;
 using emulator::fence_async_proxy;
+using emulator::mbarrier_arrive_after_copies;
 using emulator::mbarrier_init;
 using emulator::mbarrier_wait;
 using emulator::store_remote;
@@ -35,6 +36,10 @@ inline void mbarrier_arrive_remote(uint64_t* barrier, int rank) {
 
 inline void mbarrier_arrive_expecting(uint64_t* barrier, int bytes) {
   emulator::mbarrier_arrive(barrier, cluster_rank(), bytes);
+}
+
+inline void cp_async_row(void* shared, const void* start, int pitch, int row, int offset) {
+  cp_async(shared, static_cast<const uint8_t*>(start) + int64_t{row} * pitch + offset, row >= 0);
 }
 
 enum class Evict { normal, first, last };
