@@ -133,9 +133,9 @@ class Bench:
         base = binder.address(lowered.inputs[0]) - lowered.inputs[0].offset
         call(cu.cuMemsetD8, base, 0xFF, lowered.arena_bytes)
         for seed, (source, tensor) in enumerate(zip(case.inputs, lowered.inputs, strict=True)):
-            self._fill(binder.address(tensor), tensor, source, seed)
+            self.fill(binder.address(tensor), tensor, source, seed)
 
-    def _fill(self, address: int, tensor: Tensor, source: Random | Output | np.ndarray, seed: int) -> None:
+    def fill(self, address: int, tensor: Tensor, source: Random | Output | np.ndarray, seed: int) -> None:
         size = tensor.end - tensor.offset
         if isinstance(source, Output):
             lowered = next(iter(lower_candidates(source.case, self.target).values()))

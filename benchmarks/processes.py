@@ -20,9 +20,9 @@ from trainer_runtime.training.output_folder import OutputFolder
 Result = dict[str, Any]
 
 
-def load_hybrid(name: str, layers: int | None) -> ModelSpec:
+def load_hybrid(name: str, layers: int | None, or_mixture: bool = False) -> ModelSpec:
     spec = load_model(name)
-    if spec.model_type != "qwen3_5" or spec.rope_scaling:
+    if spec.model_type not in ("qwen3_5", "qwen3_5_moe")[: 1 + or_mixture] or spec.rope_scaling:
         raise UserError(f"The PyTorch baseline cannot run {name}. Name a qwen3_5 model with unscaled RoPE.")
     return spec if layers is None else spec.first_layers(layers)
 

@@ -3,6 +3,7 @@
 \b
     python -m benchmarks.pytorch rehearse qwen3.8-27b
     python -m benchmarks.pytorch rehearse qwen3.8-27b --precision fp8
+    python -m benchmarks.pytorch rehearse qwen3.6-35b-a3b --keep-layers 14
     torchrun --nproc-per-node 8 -m benchmarks.pytorch train CHECKPOINT --data FILE --eval-fraction 0.05
 """
 
@@ -16,10 +17,11 @@ import torch
 import torch.distributed as dist
 
 from benchmarks.processes import load_hybrid, summarise
-from benchmarks.pytorch import fp8, lora, rehearsal
+from benchmarks.pytorch import experts, fp8, lora, rehearsal
 from benchmarks.pytorch.kernels import name_kernels, open_device
 from benchmarks.pytorch.model import load_checkpoint, sharded_network
 from benchmarks.pytorch.updates import Trainer
+from trainer_compiler.spec import load_model
 from trainer_runtime.data import DataOptions, Packing, load_corpus, with_data_options
 from trainer_runtime.errors import UserError
 from trainer_runtime.system.commands import run_command
@@ -82,6 +84,7 @@ def baseline() -> None:
 @click.option("--ranks", type=click.IntRange(min=1), default=8, show_default=True)
 @click.option("--steps", type=click.IntRange(min=1), default=3, show_default=True, help="After a warm-up.")
 @click.option("--lora-r", type=click.IntRange(min=1), help="A whole one-GPU job with adapters of this rank.")
+@click.option("--keep-layers", type=click.IntRange(min=0), default=0, help="The last N are not recomputed.")
 def rehearse(
     model: str,
     variant: str,
@@ -92,19 +95,37 @@ def rehearse(
     ranks: int,
     steps: int,
     lora_r: int | None,
+    keep_layers: int,
 ) -> None:
     """Time one rank on one device, with random weights and tokens."""
     if lora_r and variant != "tuned":
         raise UserError("Only the tuned variant has LoRA. Leave out --variant.")
-    spec = load_hybrid(model, layers)
+    if keep_layers and (lora_r or variant != "tuned"):
+        raise UserError("Only the tuned variant's full fine-tune has --keep-layers. Leave it out.")
+    spec = load_hybrid(model, layers, or_mixture=(variant, precision, lora_r) == ("tuned", "bf16", None))
     check_precision(precision, variant, seq_len or spec.seq_len, lora_r)
     opened = device_for(device, variant)
     sizes = {"seq_len": seq_len or spec.seq_len, "steps": steps}
     if lora_r:
         result = lora.rehearse(spec, lora_r, opened, **sizes)
     else:
-        result = rehearsal.rehearse(spec, variant, opened, ranks=ranks, precision=precision, **sizes)
+        choices = {"ranks": ranks, "precision": precision, "keep_layers": keep_layers}
+        result = rehearsal.rehearse(spec, variant, opened, **choices, **sizes)
     click.echo(json.dumps(result))
+
+
+@baseline.command()
+@click.argument("model")
+@click.option("--seq-len", type=click.IntRange(min=1), default=32768, show_default=True)
+@click.option("--sonic-moe", is_flag=True, help="Use its kernels, which tune themselves for minutes.")
+def block(model: str, seq_len: int, sonic_moe: bool) -> None:
+    """Time the routed experts of one layer on a GPU, forward and backward."""
+    spec = load_model(model)
+    if not spec.experts:
+        raise UserError(f"{model} has no experts. Name a mixture.")
+    open_device("cuda")
+    routed = experts.with_sonic_moe if sonic_moe else experts.with_grouped_matmuls
+    click.echo(json.dumps({"step_seconds": experts.time_block(spec, routed, seq_len)}))
 
 
 @baseline.command()

@@ -11,6 +11,7 @@ from torch import Tensor, nn
 from torch.distributed.device_mesh import init_device_mesh
 from torch.distributed.fsdp import MixedPrecisionPolicy, fully_shard
 
+from benchmarks.pytorch.experts import MixtureLayer
 from benchmarks.pytorch.head import Head
 from benchmarks.pytorch.rows import DeviceRow
 from benchmarks.pytorch.tuned import Fp8Layer, TunedLayer
@@ -52,7 +53,8 @@ class Network(nn.Module):
 def sharded_network(spec: ModelSpec, variant: str, device: torch.device, precision: str = "bf16") -> Network:
     """Uninitialised fp32 shards. A GPU gathers weights in bf16, and reduces gradients in fp32."""
     with torch.device("meta"):
-        network = Network(spec, variant, Fp8Layer if precision == "fp8" else TunedLayer)
+        dense = Fp8Layer if precision == "fp8" else TunedLayer
+        network = Network(spec, variant, MixtureLayer if spec.experts else dense)
     mesh = init_device_mesh(device.type, (dist.get_world_size(),))
     policy = MixedPrecisionPolicy(
         param_dtype=torch.bfloat16 if device.type == "cuda" else torch.float32,

@@ -55,10 +55,13 @@ def rehearse(
     ranks: int,
     steps: int,
     precision: str = "bf16",
+    keep_layers: int = 0,
 ) -> dict[str, Any]:
     dist.init_process_group("fake", store=FakeStore(), rank=0, world_size=ranks)
     try:
         network = sharded_network(spec, variant, device, precision)
+        for layer in network.layers[::-1][:keep_layers]:
+            layer.recomputes = False
         all_gather, reduce_scatter = _AllGather(), _ReduceScatter()
         for module in network.modules():
             if isinstance(module, FSDPModule):

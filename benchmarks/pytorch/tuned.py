@@ -53,13 +53,17 @@ class TunedLayer(Stacked):
     def __init__(self, spec: ModelSpec, index: int) -> None:
         super().__init__()
         self.spec, self.attends = spec, spec.layer_types[index] == "full_attention"
-        hidden, inner = spec.hidden_size, spec.intermediate_size
+        self.recomputes, hidden = True, spec.hidden_size
         self.declare("mixer_norm", (hidden,), "input_layernorm.weight")
         if self.attends:
             self._declare_attention()
         else:
             self._declare_delta_net()
         self.declare("mlp_norm", (hidden,), "post_attention_layernorm.weight")
+        self.declare_feed_forward()
+
+    def declare_feed_forward(self) -> None:
+        hidden, inner = self.spec.hidden_size, self.spec.intermediate_size
         self.declare("gate_up", (2 * inner, hidden), "mlp.gate_proj.weight", "mlp.up_proj.weight")
         self.declare("down", (hidden, inner), "mlp.down_proj.weight")
 
@@ -92,16 +96,23 @@ class TunedLayer(Stacked):
         return getattr(self, name)
 
     def forward(self, x: Tensor, cos: Tensor, sin: Tensor, row: DeviceRow) -> Tensor:
-        attention, eps = Attention(row), self.spec.rms_norm_eps
+        attention = Attention(row)
 
         def layer(x: Tensor) -> Tensor:
             x = self._attention(x, cos, sin, attention) if self.attends else self._delta_net(x, row)
-            hidden = _swiglu(x, self.mlp_norm, self.projection("gate_up"), eps)
-            # Recomputation ends at the last tensor saved. Uncompiled, that is before this matmul runs.
-            down = self.projection("down")
-            return (fp8.project_last if isinstance(down, fp8.Matrix) else project)(hidden, down, x)
+            return self.add_feed_forward(x)
 
-        return checkpoint(layer, x, use_reentrant=False, preserve_rng_state=False)
+        return (
+            checkpoint(layer, x, use_reentrant=False, preserve_rng_state=False)
+            if self.recomputes
+            else layer(x)
+        )
+
+    def add_feed_forward(self, x: Tensor) -> Tensor:
+        hidden = _swiglu(x, self.mlp_norm, self.projection("gate_up"), self.spec.rms_norm_eps)
+        # Recomputation ends at the last tensor saved. Uncompiled, that is before this matmul runs.
+        down = self.projection("down")
+        return (fp8.project_last if isinstance(down, fp8.Matrix) else project)(hidden, down, x)
 
     def _attention(self, x: Tensor, cos: Tensor, sin: Tensor, attention: Attention) -> Tensor:
         weights = self.mixer_norm, self.projection("qkv"), self.q_norm, self.k_norm

@@ -65,6 +65,20 @@ def test_loss_and_gradients(one_rank, tmp_path, monkeypatch, variant, tied):
     assert sorted(names) == sorted(oracle.gradients(model))
 
 
+@pytest.mark.parametrize("recomputes", [True, False])
+def test_a_mixtures_loss_and_gradients(one_rank, tmp_path, recomputes):
+    model = random_model("qwen3_5_moe")
+    network, weights = sharded_network(saved(model, tmp_path), "tuned", CPU), model.state_dict()
+    for layer in network.layers:
+        layer.recomputes = recomputes
+    with torch.no_grad():
+        for parameter, sources in network.parameters_with_sources():
+            parameter.to_local().copy_(torch.cat([weights[name] for name in sources]).view(parameter.shape))
+
+    assert backward(network, ROW) == pytest.approx(oracle.backward(model, [ROW]), rel=1e-5)
+    assert max(errors(network, oracle.gradients(model)).values()) < 1e-4
+
+
 def test_the_lora_baseline_has_pefts_adapters_and_gradients(tmp_path):
     model = random_model("qwen3_5")
     network, base = lora.adapted_network(saved(model, tmp_path), 3, CPU), oracle.weights(model)
