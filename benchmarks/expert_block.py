@@ -9,7 +9,7 @@ import click
 
 from benchmarks.bench import Bench
 from benchmarks.cases import Random
-from harness.lowering import BUFFER_ALIGNMENT, Lowered, load_kernels
+from harness.lowering import BUFFER_ALIGNMENT, Lowered, compile_for, load_kernels
 from trainer_compiler.emit.sources import Sources
 from trainer_compiler.ir import Builder, Graph, Type
 from trainer_compiler.models.feed_forward import routed_experts
@@ -61,14 +61,21 @@ class ExpertBlock:
                 Step(f"{node.operator.variant} -> {node.outputs[0].type}", lowered, chosen.seconds)
             )
 
+    def compile(self) -> None:
+        compile_for(self._kernels, self._cost.target)
+
     def time(self, bench: Bench) -> tuple[float, list[float]]:
         """The block's seconds, and then each step's, from a second run."""
         with bench.arena(self._end) as binder:
             for seed, (name, tensor) in enumerate(self._input_tensors.items()):
                 bench.fill(binder.address(tensor), tensor, self._inputs[name], seed)
-            load_kernels(binder, Lowered((), (), (), (), self._sources, 0), self._cost.target)
+            load_kernels(binder, self._kernels, self._cost.target)
             bound = [in_sequence([binder.bind(call) for call in step.calls]) for step in self.steps]
             return float(bench.time([in_sequence(bound)])[0]), bench.time(bound).tolist()
+
+    @property
+    def _kernels(self) -> Lowered:
+        return Lowered((), (), (), (), self._sources, 0)
 
     def _graph(self, job: JobSpec) -> Graph:
         builder = Builder()
@@ -90,11 +97,15 @@ class ExpertBlock:
 @click.option("--gpus", default="H200", show_default=True)
 @click.option("--seq-len", type=click.IntRange(min=1), default=32768, show_default=True)
 @click.option("--kernels", type=click.Choice([*TIERS]), default="auto", show_default=True)
-def main(model: str, gpus: str, seq_len: int, kernels: str) -> None:
+@click.option("--compile-only", is_flag=True, help="Cache the CUBINs; needs no GPU.")
+def main(model: str, gpus: str, seq_len: int, kernels: str, compile_only: bool) -> None:
     spec = load_model(model)
     if not spec.experts:
         raise UserError(f"{model} has no experts. Name a mixture.")
     block = ExpertBlock(make_job(spec, gpus, seq_len=seq_len, kernels=kernels))
+    if compile_only:
+        block.compile()
+        return
     seconds, each = block.time(Bench(seconds=1.2))
     for step, own in zip(block.steps, each, strict=True):
         click.echo(

@@ -73,56 +73,41 @@ def experts(
     packages: Path | None,
     build_only: bool,
 ) -> None:
-    wanted = {
-        name: part for name, part in PARTS.items() if name in parts or (not parts and name != "sonic-moe")
-    }
-    (ranks, hardware), length = parse_gpus(gpus), f"--seq-len={seq_len}"
+    names = [name for name in PARTS if name in parts or (not parts and name != "sonic-moe")]
+    (ranks, hardware), length, machine = parse_gpus(gpus), f"--seq-len={seq_len}", f"--gpus={gpus}"
     builds = {
         "bf16": [model, length],
         "fp8": [model, length, "--precision=fp8"],
         "short": [model, f"--seq-len={seq_len // 4}"],
         "other": [other_model, length],
     }
-    device = "cpu" if hardware.is_cpu else "cuda"
+    block = ["-m", "benchmarks.expert_block", model, length, machine]
+    blocks = {"block": block, "portable": [*block, "--kernels=portable"]}
+    baseline, device = ["-m", "benchmarks.pytorch"], "cpu" if hardware.is_cpu else "cuda"
+    step = as_flags(ranks=ranks, keep_layers=keep_layers, steps=steps, device=device)
     theirs = {
-        "pytorch-block": ["block"],
-        "sonic-moe": ["block", "--sonic-moe"],
-        "pytorch": ["rehearse", *as_flags(ranks=ranks, keep_layers=keep_layers, steps=steps, device=device)],
+        "pytorch-block": [*baseline, "block", model, length],
+        "sonic-moe": [*baseline, "block", model, length, "--sonic-moe"],
+        "pytorch": [*baseline, "rehearse", model, length, *step],
     }
-    with tempfile.TemporaryDirectory() as scratch:
-        folder = packages or Path(scratch)
-        needed = {
-            part.build: [*builds[part.build], f"--gpus={gpus}"] for part in wanted.values() if part.build
-        }
-        build_missing(folder, needed)
+    with tempfile.TemporaryDirectory() as scratch, ThreadPoolExecutor() as pool:
+        folder, needed = packages or Path(scratch), {PARTS[name].build for name in names}
+        preparations = [[*blocks[name], "--compile-only"] for name in names if name in blocks] + [
+            ["-m", "trainer_compiler", "build", *flags, machine, "-o", folder / build]
+            for build, flags in builds.items()
+            if build in needed and not (folder / build).exists()
+        ]
+        list(pool.map(lambda words: processes.run_python(*words), preparations))
         if build_only:
             return
         results: dict[str, Result] = {}
-        for name, part in wanted.items():
-            if part.build:
-                results[name] = processes.run_for_result(
-                    folder / part.build, "rehearse", f"--steps={steps}", *part.flags
-                )
-            elif name in theirs:
-                results[name] = processes.run_for_result(
-                    "-m", "benchmarks.pytorch", *theirs[name], model, length
-                )
-            else:
-                kernels = as_flags(kernels="portable" if name == "portable" else "auto")
-                results[name] = processes.run_for_result(
-                    "-m", "benchmarks.expert_block", model, length, f"--gpus={gpus}", *kernels
-                )
+        for name in names:
+            part = PARTS[name]
+            rehearsal = [folder / str(part.build), "rehearse", f"--steps={steps}", *part.flags]
+            results[name] = processes.run_for_result(*(blocks | theirs).get(name, rehearsal))
             click.echo(f"{name}: {json.dumps(results[name])}", err=True)
     processes.print_table(HEADER, [row_of(name, results) for name in results])
     click.echo(json.dumps(results))
-
-
-def build_missing(folder: Path, builds: dict[str, list[str]]) -> None:
-    def build(name: str) -> None:
-        processes.run_python("-m", "trainer_compiler", "build", *builds[name], "-o", folder / name)
-
-    with ThreadPoolExecutor() as pool:
-        list(pool.map(build, [name for name in builds if not (folder / name).exists()]))
 
 
 def row_of(name: str, results: dict[str, Result]) -> list[str]:
