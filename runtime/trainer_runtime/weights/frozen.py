@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import math
-from collections.abc import Iterator
+from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import replace
 from functools import cache
 from itertools import chain, pairwise
@@ -32,17 +32,19 @@ def fill_frozen(rank: Rank, read_into: RangeFiller) -> None:
         if group := groups.get(tensor.group):
             runs[group.name] |= _runs_by_scale(group, tensor, rank.index * group.sharded)
     total = sum(run.place.row_bytes for run in chain(*runs.values()))
-    rounded = [(group, group.scale) for group in groups.values() if group.scale]
+    rounded = [(group, group.scale) for group in groups.values() if group.scale and group.is_in_e4m3]
     room = np.empty(max((group.weights.size for group, _ in rounded), default=0), NUMPY_DTYPES["bf16"])
     with ProgressBar("Loading the frozen weights", total, rank.index == 0) as progress:
-        plain = (run for group in groups.values() if not group.scale for run in runs[group.name])
-        fill_runs(rank, plain, lambda run, out: read_into(run.name, run.first, out), progress)
+        unrounded = [group for group in groups.values() if not group.is_in_e4m3]
+        _fill_as_stored(rank, unrounded, runs, read_into, progress)
         for group, scale_port in rounded:
             _fill_in_e4m3(rank, group.weights, scale_port, runs[group.name], read_into, room, progress)
 
 
 def e4m3_scale(largest: float) -> float:
-    """The least power of two that brings a magnitude within E4M3's range."""
+    """The least power of two that brings a magnitude within E4M3's range, or NaN if none does."""
+    if not math.isfinite(largest):
+        return math.nan
     return 2.0 ** math.ceil(math.log2(max(largest / _LARGEST_E4M3, 2.0**-126)))
 
 
@@ -54,6 +56,31 @@ def _runs_by_scale(group: FrozenGroup, tensor: CheckpointTensor, shard: int) -> 
             [0, *range(per_scale - first % per_scale, place.size, per_scale), place.size]
         ):
             yield Run(name, first + begin, place.columns(begin, end)), (first + begin) // per_scale
+
+
+def _fill_as_stored(
+    rank: Rank,
+    groups: Sequence[FrozenGroup],
+    runs: Mapping[str, Mapping[Run, int]],
+    read_into: RangeFiller,
+    progress: ProgressBar,
+) -> None:
+    """Reads groups straight into their places, and finds the scales of those that steps round to E4M3."""
+    scaled = {run for group in groups if group.scale for run in runs[group.name]}
+    magnitudes: dict[Run, float] = {}
+
+    def read(run: Run, out: np.ndarray) -> None:
+        read_into(run.name, run.first, out)
+        if run in scaled:
+            magnitudes[run] = largest_magnitude(out)
+
+    fill_runs(rank, (run for group in groups for run in runs[group.name]), read, progress)
+    for group in groups:
+        if group.scale:
+            largest = np.zeros(group.scale.size)
+            for run, number in runs[group.name].items():
+                largest[number] = np.maximum(largest[number], magnitudes[run])  # which passes a NaN on
+            rank.write(group.scale, np.array(list(map(e4m3_scale, largest)), np.float32))
 
 
 def _fill_in_e4m3(
