@@ -71,13 +71,18 @@ class Estimator:
 
     def _smallest(self, host_memory: int) -> Estimate | None:
         """The choices that need the least GPU memory. None if every tiling launches too many kernels."""
-        # Without prefetching, offloaded master weights arrive while their own block needs the room.
-        depths = (0, 1) if host_memory else (0,)
         for tiling in reversed(self.tilings):
-            strategies = [Strategy(tiling, depth, self.shardings[-1]) for depth in depths]
-            if self.solver(strategies[0]).problem.launches <= MOST_LAUNCHES:
-                found = [(it, least) for it in strategies if (least := self.solver(it).smallest(host_memory))]
-                return min(found, key=lambda it: it[1].peak_bytes, default=None)
+            strategy = Strategy(tiling, 0, self.shardings[-1])
+            if (solver := self.solver(strategy)).problem.launches > MOST_LAUNCHES:
+                continue
+            found = [(strategy, solver.smallest(host_memory))]
+            # Without prefetching, offloaded master weights arrive while their own block needs the room.
+            if found[0][1] is None or found[0][1].placement.masters:
+                ahead = replace(strategy, prefetch_depth=1)
+                found.append((ahead, self.solver(ahead).smallest(host_memory)))
+            return min(
+                ((it, least) for it, least in found if least), key=lambda it: it[1].peak_bytes, default=None
+            )
         return None
 
     def _candidates(self, budget: int, host_memory: int, without: Collection[Strategy]) -> Iterator[Estimate]:
