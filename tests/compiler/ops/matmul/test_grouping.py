@@ -28,6 +28,7 @@ from trainer_compiler.ops.matmul.grouping import Grouping
 from trainer_compiler.ops.matmul.layout import NN, NT, TN
 from trainer_compiler.ops.matmul.low_rank import LowRank
 from trainer_compiler.ops.matmul.operator import Matmul
+from trainer_compiler.ops.matmul.portable import PortableGroupedMatmul
 from trainer_compiler.ops.matmul.scaling import Scaling
 from trainer_compiler.ops.routing.route import ROW_MULTIPLE, Route
 from trainer_compiler.plan.cost import CostModel
@@ -143,6 +144,21 @@ def test_the_kernels_gather_tokens(backend, tier, form):
         "of_b": (of_weight, [dy, x, *routing, stack(256, 336).astype("f4")]),
     }[form]
     check_operator(operator, inputs, backend, tier=tier)
+
+
+@on_both_backends
+@pytest.mark.parametrize(("shared_bytes", "width"), [(99 << 10, 328), (163 << 10, 331)])
+def test_the_portable_kernel_with_less_shared_memory_and_ragged_rows(backend, shared_bytes, width):
+    def smaller(operator, types, target):
+        return PortableGroupedMatmul(operator, types, replace(target, shared_bytes=shared_bytes))
+
+    grouping, offsets, rows, stack = experts(backend)
+    x, dy = normal(np.random.default_rng(2), 50, width), rows(40)
+    routing = offsets, sources_of(offsets, len(dy), 50)
+    forward = Matmul(grouping=replace(grouping, gathered="a"))
+    check_operator(forward, [x[:, :72], stack(width, 72), *routing], backend, implementation=smaller)
+    of_weight = Matmul(TN, StoreWide(), grouping=replace(grouping, along="depth", gathered="b"))
+    check_operator(of_weight, [dy, x, *routing], backend, implementation=smaller)
 
 
 @settings(max_examples=6, derandomize=True, deadline=None)
