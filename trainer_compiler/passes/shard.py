@@ -3,11 +3,12 @@
 from __future__ import annotations
 
 from collections.abc import Mapping, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 
 from trainer_compiler.ir import Builder, Graph, Node, Type, Value
 from trainer_compiler.ir.graph import Role
 from trainer_compiler.ir.scope import HEAD
+from trainer_compiler.ops.embedding import Embedding
 from trainer_compiler.ops.movement.transfers import AllGather, ReduceScatter, Zeros
 from trainer_compiler.ops.movement.views import Pack, Unpack
 from trainer_compiler.ops.optimizer import RANK_TYPE, CastShard
@@ -46,6 +47,9 @@ def shard(graph: Graph, groups: Sequence[Group], ranks: int) -> Sharded:
     gathered: dict[str, dict[Value, Value]] = {}
     for node in graph.nodes:
         weights = gathered.setdefault(HEAD.block if node.scope.kind == "head" else node.block, {})
+        if ranks == 1 and isinstance(node.operator, Embedding) and node.inputs[0] in gradients:
+            builder.append(_from_master(builder, node, *slots[node.inputs[0]]))
+            continue
         for value in node.inputs:
             if value in slots and value not in weights:
                 group, _ = slots[value]
@@ -78,6 +82,18 @@ def all_gather(builder: Builder, group: Group, flat: Value, ranks: int, name: st
     """Completes `flat` from the other ranks, and gives each slot's window of it."""
     if ranks > 1:
         flat = builder(AllGather(ranks), flat, name=name)
+    return _windows(builder, group, flat)
+
+
+def _from_master(builder: Builder, lookup: Node, group: Group, slot: int) -> Node:
+    """Makes a lookup round just its own rows of the master weights, so that the whole table is not cast."""
+    table, tokens = lookup.inputs
+    with builder.within(lookup.scope.at("weights"), lookup.phase):
+        master = _windows(builder, group, builder.inputs[group.weights_name])[slot]
+    return replace(lookup, operator=Embedding(table.dtype), inputs=(master, tokens))
+
+
+def _windows(builder: Builder, group: Group, flat: Value) -> list[Value]:
     return list(builder.apply(Unpack(tuple(shape for _, shape in group.slots())), flat))
 
 

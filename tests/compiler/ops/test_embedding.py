@@ -4,6 +4,7 @@ import pytest
 from harness.compare import assert_close
 from tests.support.operators import check_gradient, check_operator, normal, on_both_backends
 from trainer_compiler.ops.embedding import Embedding, EmbeddingGrad
+from trainer_runtime.tensor import NUMPY_DTYPES
 
 VOCAB_SIZE = 301
 
@@ -39,6 +40,9 @@ def test_the_lookup_kernel(backend, width):
     rng = np.random.default_rng(width)
     tokens = np.array([VOCAB_SIZE - 1, 0, *rng.integers(VOCAB_SIZE, size=35)], np.int32)
     check_operator(Embedding(), [normal(rng, VOCAB_SIZE, width), tokens], backend, tolerance=0)
+    master = rng.standard_normal((VOCAB_SIZE, width), np.float32)
+    (rows,) = check_operator(Embedding("bf16"), [master, tokens], backend)
+    assert np.array_equal(rows, master.astype(NUMPY_DTYPES["bf16"])[tokens])
 
 
 @on_both_backends
