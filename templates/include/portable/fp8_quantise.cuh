@@ -70,31 +70,6 @@ TC_DEVICE void quantise(Matrix<const bf16> x, const float* row_scales, const flo
   store_copies<Config>(packed, own, row_scales, column_scales, plain, transposed);
 }
 
-// The same of x's rows at `sources`, with zeros where that is negative. Blocks go all the way down a stripe
-// a few tiles wide before they start the next, so that a token's later copies may find it in L2.
-template <class Config>
-TC_DEVICE void dispatch_quantise(Matrix<const bf16> x, const float* row_scales, const float* column_scales,
-                                 Matrix<e4m3> plain, Matrix<e4m3> transposed, int rows, int columns,
-                                 const int32_t* sources) {
-  constexpr int stripe = Config::stripe;
-  const ThreadTile own(blockIdx.x / stripe, blockIdx.y * stripe + blockIdx.x % stripe);
-  if (own.row >= rows || own.column >= columns) return;
-  Words<ThreadTile::rows> tokens;
-  tokens.load(sources + own.row);
-  Vector packed[ThreadTile::rows] = {};
-#pragma unroll
-  for (int i = 0; i < ThreadTile::rows; ++i) {
-    if (const int32_t token = tokens.at[i]; token >= 0) packed[i].load(x.row(token) + own.column);
-  }
-  store_copies<Config>(packed, own, row_scales, column_scales, plain, transposed);
-}
-
-template <class Config>
-TC_DEVICE void dispatch_scales(const float* of_tokens, const int32_t* sources, float* of_rows, int rows) {
-  const int row = blockIdx.x * Config::threads + threadIdx.x;
-  if (row < rows) of_rows[row] = sources[row] < 0 ? 1.0f : of_tokens[sources[row]];
-}
-
 // x is a stack of `Config::groups` matrices, and so is the result.
 template <class Config>
 TC_DEVICE void transpose_e4m3(Matrix<const e4m3> x, Matrix<e4m3> transposed, int rows, int columns) {

@@ -15,7 +15,6 @@ from trainer_compiler.ir import FirstTokens, Node, Operator, Type, Window, requi
 from trainer_compiler.ops.fp8.scales import Along, rounded, scales_type
 from trainer_compiler.ops.launch.column_groups import require_aligned
 from trainer_compiler.ops.launch.implementation import (
-    Arguments,
     Call,
     Implementation,
     Kernel,
@@ -57,7 +56,7 @@ class Quantise(Operator, name="quantise"):
 
     def narrowed(self, node: Node, unread: Collection[int]) -> Node:
         (read,) = (index for index in range(len(self.along)) if index not in unread)
-        inputs = node.inputs[0], node.inputs[1 + read], *node.inputs[1 + len(self.along) :]
+        inputs = node.inputs[0], node.inputs[1 + read]
         operator = replace(self, along=(self.along[read],))
         return replace(node, operator=operator, inputs=inputs, outputs=(node.outputs[read],))
 
@@ -101,33 +100,20 @@ def _grid(x: Tensor) -> tuple[int, int, int]:
 @implements(Quantise)
 class PortableQuantise(Implementation[Quantise]):
     tier = "portable"
-    min_blocks = 4
 
     def obstacle(self) -> str | None:
         return size_obstacle(*self.inputs[0].shape) if self.inputs[0].dtype == "bf16" else "takes bf16"
 
     def calls(self, inputs: Tensors, outputs: Tensors, workspace: Tensors) -> Sequence[Call]:
-        x = inputs[0]
-        return [self.kernel().launch(_grid(x), **self.arguments(inputs, outputs, x.shape[0]))]
-
-    def kernel(self, **config: int) -> Kernel:
-        config |= {f"by_{way}": way in self.operator.along for way in ("rows", "columns")}
-        return Kernel(HEADER, self.operator.name, config, _THREADS, min_blocks=self.min_blocks)
-
-    def arguments(self, inputs: Tensors, outputs: Tensors, rows: int) -> Arguments:
         (x, *scales), along = inputs, self.operator.along
         require_aligned(*inputs, *outputs)
+        config = {f"by_{way}": way in along for way in ("rows", "columns")}
+        kernel = Kernel(HEADER, self.operator.name, config, _THREADS, min_blocks=4)
         # A copy that is not wanted is given the other's tensors, and leaves them alone.
         plain, transposed = (along.index(way) if way in along else 0 for way in ("rows", "columns"))
-        return {
-            "x": x,
-            "row_scales": scales[plain],
-            "column_scales": scales[transposed],
-            "plain": outputs[plain],
-            "transposed": outputs[transposed],
-            "rows": rows,
-            "columns": x.shape[1],
-        }
+        tensors = {"row_scales": scales[plain], "column_scales": scales[transposed]}
+        tensors |= {"plain": outputs[plain], "transposed": outputs[transposed]}
+        return [kernel.launch(_grid(x), x=x, **tensors, rows=x.shape[0], columns=x.shape[1])]
 
 
 @implements(Transpose)
