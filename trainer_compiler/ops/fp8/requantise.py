@@ -66,5 +66,9 @@ class PortableRequantise(Implementation[Requantise]):
         find_scales = Kernel(_HEADER, "scale_of_blocks", config, threads=1024).launch(
             experts, blocks=blocks, settings=settings, seed=seed, scales=scales, salt=self.operator.salt
         )
-        others = {"out": out, "out_scales": scales, "expert_rows": values.row_count // experts}
+        others: dict[str, Tensor | int] = {
+            "out": out,
+            "out_scales": scales,
+            "expert_rows": values.row_count // experts,
+        }
         return [find_scales, launch_widening(_HEADER, "requantise", values, blocks, **others)]
