@@ -164,8 +164,8 @@ def the_27b(gpus, **flags):
 )
 def test_the_27b_plans_for_one_rtx_4090(flags):
     plan = the_27b("1xRTX4090", seq_len=4096, **flags)
-    assert plan.host_bytes("frozen") > 0
-    assert plan.training.timeline.exposed["to_device"] < 0.05 * plan.step_seconds
+    streaming = 2 * plan.host_bytes("frozen") / plan.cost.host_rate
+    assert plan.training.timeline.exposed["to_device"] < 0.2 * streaming, "most of it must be hidden"
 
 
 @slow
