@@ -75,4 +75,5 @@ def write_weights(folder: Path) -> bytes:
 
     with ThreadPoolExecutor(FILES_AT_ONCE) as pool:
         places = pool.map(write, *zip(*enumerate(random.layout.files), strict=True))
-        return json.dumps({"weight_map": {key: it for some in places for key, it in some.items()}}).encode()
+        weight_map = {key: it for some in places for key, it in some.items()}
+    return json.dumps({"metadata": {}, "weight_map": weight_map}).encode()  # transformers wants both keys

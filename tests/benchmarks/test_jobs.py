@@ -5,6 +5,7 @@ from itertools import islice
 
 import pytest
 
+from benchmarks.beside_unsloth import write_unsloth_folder
 from benchmarks.jobs.__main__ import planned
 from benchmarks.jobs.draw import LORA_RANKS, MODELS, draw_jobs
 from benchmarks.jobs.floors import update_gap
@@ -51,6 +52,16 @@ def test_a_job_is_timed_through_each_interface_until_the_time_runs_out(request, 
     )
     late = json.loads(run_benchmark(request, "jobs", *flags, "--time-limit=0").stdout.splitlines()[-1])
     assert not late["findings"] and [*late["left_out"].values()] == ["The time ran out."]
+
+
+@pytest.mark.slow
+def test_transformers_loads_the_folder_that_unsloth_is_given(tiny, tmp_path):
+    from transformers import AutoModelForCausalLM, AutoTokenizer
+
+    write_unsloth_folder(str(tiny), tmp_path / "model")
+    model, found = AutoModelForCausalLM.from_pretrained(tmp_path / "model", output_loading_info=True)
+    assert model.config.architectures == ["LlamaForCausalLM"] and not found["missing_keys"]
+    assert AutoTokenizer.from_pretrained(tmp_path / "model").pad_token == "<pad>"
 
 
 @pytest.mark.slow
