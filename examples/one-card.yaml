@@ -5,7 +5,7 @@ model: Qwen/Qwen3.8-27B
 data: chats.jsonl        # one {"messages": [...]} a line
 output_dir: out/one-card
 gpus: 1xRTX4090          # leave this out to take the GPU of the machine
-seq_len: 4096            # long enough for the GPU's work to hide the streaming
+seq_len: 4096            # long enough for the GPU's work to hide most of the streaming
 
 lora_r: 32
 learning_rate: 2e-4
