@@ -10,6 +10,7 @@ from dataclasses import dataclass, field, replace
 from enum import Enum
 from typing import Any, NamedTuple
 
+from trainer_runtime.system.flags import flag_for
 from trainer_runtime.system.terminal_text import printable
 from trainer_runtime.training.config_file import replacement
 
@@ -167,7 +168,7 @@ class Translation:
     def is_replaced(self, key: str, flag: str | None) -> bool:
         """Whether the command line takes the place of `flag`, in which case `key` is accounted for."""
         if typed := flag and replacement(flag, self.typed):
-            self.remarks.append(Remark(Verdict.REPLACED, self.prefix + key, _spelt(typed)))
+            self.remarks.append(Remark(Verdict.REPLACED, self.prefix + key, flag_for(typed)))
         return bool(typed)
 
     def remark(self, verdict: Verdict, key: str, text: str = "", flag: str | None = None) -> None:
@@ -216,14 +217,10 @@ class Translation:
         return "\n".join(lines)
 
 
-def _spelt(flag: str) -> str:
-    return f"--{flag.replace('_', '-')}"
-
-
 def _typed(flag: str, value: Any) -> str:
     if isinstance(value, bool):
-        return _spelt(flag) if value else f"no {_spelt(flag)}"
-    return " ".join(f"{_spelt(flag)} {shown(item)}" for item in as_list(value)) or f"no {_spelt(flag)}"
+        return flag_for(flag) if value else f"no {flag_for(flag)}"
+    return " ".join(f"{flag_for(flag)} {shown(item)}" for item in as_list(value)) or f"no {flag_for(flag)}"
 
 
 def _sentences(remarks: Iterable[Remark]) -> list[str]:

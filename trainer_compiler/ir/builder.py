@@ -9,7 +9,6 @@ from trainer_compiler.ir.graph import Graph, Node, Phase, Role, Value
 from trainer_compiler.ir.operator import Operator
 from trainer_compiler.ir.scope import EMBEDDING, Scope
 from trainer_compiler.ir.types import GraphError, Type, require
-from trainer_runtime.tensor import Arena
 
 
 class Builder:
@@ -20,9 +19,9 @@ class Builder:
         self.scope = EMBEDDING
         self.phase: Phase = "forward"
 
-    def input(self, name: str, type: Type, role: Role = "port", arena: Arena = "device") -> Value:
+    def input(self, name: str, type: Type, role: Role = "port") -> Value:
         require(name not in self.inputs, f"two inputs are called {name}")
-        self.inputs[name] = Value(name, type, role, arena=arena)
+        self.inputs[name] = Value(name, type, role)
         return self.inputs[name]
 
     def port(self, name: str, type: Type) -> Value:

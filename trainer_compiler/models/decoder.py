@@ -19,8 +19,7 @@ from trainer_compiler.ops.pointwise import pointwise
 from trainer_compiler.ops.rope import Rope
 from trainer_compiler.ops.tower.placing import ReplaceRows
 from trainer_runtime.program import IMAGE_EMBEDDINGS, IS_IMAGE, Initialiser
-
-_TABLE, _HEAD = "model.embed_tokens.weight", "lm_head.weight"
+from trainer_runtime.weights.adapter_names import EMBEDDING_WEIGHT, HEAD_WEIGHT
 
 # (network, the layer's index, its normalised input, the RoPE table) -> what is added to the residual
 Mixer = Callable[[Network, int, Value, Value], Value]
@@ -40,7 +39,7 @@ def decoder(
 ) -> Definition:
     spec, feed_forward = net.spec, FeedForward(net)
     with net.within(EMBEDDING):
-        table = net.weight(net.matrix(_TABLE, spec.vocab_size, spec.hidden_size, tag="vocabulary"))
+        table = net.weight(net.matrix(EMBEDDING_WEIGHT, spec.vocab_size, spec.hidden_size, tag="vocabulary"))
         with net.whole_documents():
             rope = net(rope_table(spec, net.tower), net.positions)
         h = embeddings = _embed(net, table)
@@ -51,12 +50,12 @@ def decoder(
     with net.within(HEAD):
         feed_forward.add_balance_loss()
         x = net.norm(h, "model.norm", spec.hidden_size, norm_offset)
-        own = net.matrix(_HEAD, *table.shape, tag="vocabulary")
+        own = net.matrix(HEAD_WEIGHT, *table.shape, tag="vocabulary")
         head = table if spec.tie_word_embeddings else net.weight(own)
         net.score(x, head)
     if add_head:
         add_head(Trunk(embeddings, rope, x, head))
-    ties = {_HEAD: _TABLE} if spec.tie_word_embeddings else {}
+    ties = {HEAD_WEIGHT: EMBEDDING_WEIGHT} if spec.tie_word_embeddings else {}
     return replace(net.definition(), ties=ties, untrained=(r".*\.rotary_emb\.inv_freq",))
 
 

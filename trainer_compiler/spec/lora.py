@@ -10,6 +10,7 @@ from typing import Any
 from trainer_compiler.spec.model import ModelSpec
 from trainer_compiler.spec.training import is_pattern, valid_pattern
 from trainer_runtime.errors import UserError
+from trainer_runtime.system.flags import flag_for
 from trainer_runtime.weights.adapter_names import EMBEDDING, HEAD, VOCABULARY, is_key, vocabulary_module
 
 Names = str | Sequence[str]
@@ -94,7 +95,7 @@ def read_lora(model: ModelSpec, rank: int | None, **given: Any) -> tuple[ModelSp
 
 
 def _flag(name: str) -> str:
-    return f"--lora-{name.replace('_', '-')}"
+    return flag_for(f"lora_{name}")
 
 
 def _check_rank(what: str, rank: object, model: ModelSpec) -> None:

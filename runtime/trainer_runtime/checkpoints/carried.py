@@ -8,23 +8,20 @@ import weakref
 from collections.abc import Callable, Iterator
 from pathlib import Path
 
-import numpy as np
-
-from trainer_runtime.hosting.first_rank import SharedError
+from trainer_runtime.hosting.first_rank import SharedError, first_failure
 from trainer_runtime.rank import Rank
 from trainer_runtime.system import durable_files
 from trainer_runtime.system.commands import describe_os_error
 from trainer_runtime.system.progress import ProgressBar
-from trainer_runtime.weights.layout import Weights
+from trainer_runtime.weights.layout import Weights, WrappedWeights
 from trainer_runtime.weights.tensor_files import CHUNK_BYTES
 
 
-class WithCopiedTensors:
+class WithCopiedTensors(WrappedWeights):
     """A source whose carried tensors are read from a copy in `folder`, which all ranks write together."""
 
     def __init__(self, rank: Rank, source: Weights, folder: Path) -> None:
-        self._source = source
-        self.layout, self.side_files, self.fingerprint = source.layout, source.side_files, source.fingerprint
+        super().__init__(source)
         self._paths = {it.name: folder / str(number) for number, it in enumerate(source.layout.carried)}
 
         def write(name: str) -> None:
@@ -32,24 +29,20 @@ class WithCopiedTensors:
 
         _copy_share(rank, source, write)
 
-    def read(self, name: str, start: int, stop: int) -> np.ndarray:
-        return self._source.read(name, start, stop)
-
     def read_carried(self, name: str) -> Iterator[bytes]:
         with self._paths[name].open("rb") as file:
             while chunk := file.read(CHUNK_BYTES):
                 yield chunk
 
 
-class WithPrivateShare:
+class WithPrivateShare(WrappedWeights):
     """A source of which this rank can read its own share of the carried tensors, from a temporary file.
 
     It needs no folder that all ranks see, and the file has no name, so it goes however the process ends.
     """
 
     def __init__(self, rank: Rank, source: Weights) -> None:
-        self._source = source
-        self.layout, self.side_files, self.fingerprint = source.layout, source.side_files, source.fingerprint
+        super().__init__(source)
         self._file = file = tempfile.TemporaryFile()  # noqa: SIM115
         weakref.finalize(self, file.close)
         self._chunks: dict[str, range] = {}
@@ -70,9 +63,6 @@ class WithPrivateShare:
                 "TMPDIR may name another folder."
             ) from error
 
-    def read(self, name: str, start: int, stop: int) -> np.ndarray:
-        return self._source.read(name, start, stop)
-
     def read_carried(self, name: str) -> Iterator[bytes]:
         for start in (chunks := self._chunks[name]):
             yield os.pread(self._file.fileno(), min(chunks.step, chunks.stop - start), start)
@@ -90,5 +80,5 @@ def _copy_share(rank: Rank, source: Weights, write: Callable[[str], None]) -> No
                 progress.advance(tensor.nbytes)
         except OSError as error:
             failure = describe_os_error(error)
-    if failures := [found for found in rank.exchange(failure) if found]:
-        raise SharedError(failures[0])
+    if failure := first_failure(rank, failure):
+        raise SharedError(failure)

@@ -10,7 +10,7 @@ import numpy as np
 from trainer_runtime.checkpoints.manifest import STATE_PARTS, read_manifest
 from trainer_runtime.checkpoints.reader import Checkpoint, verified_files, verify_together
 from trainer_runtime.errors import UserError
-from trainer_runtime.hosting.first_rank import SharedError
+from trainer_runtime.hosting.first_rank import SharedError, first_failure
 from trainer_runtime.rank import Rank
 from trainer_runtime.system.parallel import map_ahead
 from trainer_runtime.system.progress import ProgressBar
@@ -27,9 +27,9 @@ def load_checkpoint(rank: Rank, folder: Path, parts: Sequence[Part] = STATE_PART
         _load(rank, Checkpoint(folder), parts, verified)
     except (UserError, FileNotFoundError) as error:
         failure = str(error)
-    if failures := [cause for cause in rank.exchange(failure) if cause]:
+    if failure := first_failure(rank, failure):
         verify_together(rank, folder)  # damage may show as anything, and only the checksums can name it
-        raise SharedError(failures[0])
+        raise SharedError(failure)
     names = sorted(read_manifest(folder).files)
     marks = rank.exchange("".join("x" if name in verified else "-" for name in names))
     unread = [name for name, *by_rank in zip(names, *marks, strict=True) if "x" not in by_rank]

@@ -16,7 +16,7 @@ from pathlib import Path
 from trainer_runtime.checkpoints.manifest import parse_range_key, range_key
 from trainer_runtime.checkpoints.writer import spare_host_bytes
 from trainer_runtime.errors import UserError
-from trainer_runtime.hosting.first_rank import SharedError
+from trainer_runtime.hosting.first_rank import SharedError, first_failure
 from trainer_runtime.rank import Rank
 from trainer_runtime.system.commands import describe_os_error
 from trainer_runtime.system.parallel import map_ahead
@@ -127,5 +127,5 @@ class _RankExport:
             self._failure = self._failure or "The host has too little memory for one of the model's files."
 
     def _agree(self) -> None:
-        if failures := [failure for failure in self._rank.exchange(self._failure) if failure]:
-            raise SharedError(failures[0])
+        if failure := first_failure(self._rank, self._failure):
+            raise SharedError(failure)

@@ -24,6 +24,7 @@ from trainer_runtime.checkpoints.manifest import (
     read_manifest,
 )
 from trainer_runtime.errors import UserError
+from trainer_runtime.hosting.first_rank import first_failure
 from trainer_runtime.program import MTP_PREFIX, Model, Program
 from trainer_runtime.rank import Rank
 from trainer_runtime.system.durable_files import Heartbeat, no_heartbeat
@@ -70,8 +71,8 @@ def verify_together(rank: Rank, folder: Path, names: Sequence[str] | None = None
         verify(folder, rank.index, rank.program.job.ranks, rank.heartbeat, names)
     except DamagedCheckpoint as damage:
         cause = damage.cause
-    if causes := [found for found in rank.exchange(cause) if found]:
-        raise DamagedCheckpoint(folder, causes[0])
+    if cause := first_failure(rank, cause):
+        raise DamagedCheckpoint(folder, cause)
 
 
 def verified_files(

@@ -14,11 +14,12 @@ from trainer_runtime.data.vocabulary import find_new_tokens
 from trainer_runtime.errors import UserError
 from trainer_runtime.program import Model, Program
 from trainer_runtime.rank import Rank
+from trainer_runtime.weights.adapter_names import ROW_FOR_EACH_TOKEN
 from trainer_runtime.weights.adapters import AdaptedWeights, AdapterChoices
 from trainer_runtime.weights.fp8_checkpoints import SCALE_SUFFIX
 from trainer_runtime.weights.frozen import PartlyFrozenWeights, fill_frozen
 from trainer_runtime.weights.layout import CONFIG_FILE, Weights
-from trainer_runtime.weights.new_rows import ROW_FOR_EACH_TOKEN, WithNewRows, before_growth
+from trainer_runtime.weights.new_rows import WithNewRows, before_growth
 from trainer_runtime.weights.peft_format import ADAPTER_CONFIG_FILE
 from trainer_runtime.weights.pretrained import PretrainedWeights
 from trainer_runtime.weights.shards import fill_masters
@@ -47,7 +48,7 @@ def source_of(weights: Weights) -> Weights:
     """The model's own folder or checkpoint, whatever part of it a build trains."""
     if isinstance(weights, AdaptedWeights | PartlyFrozenWeights):
         weights = weights.base
-    return weights.source if isinstance(weights, WithNewRows) else weights
+    return weights.base if isinstance(weights, WithNewRows) else weights
 
 
 def describe_widening(program: Program, weights: Weights) -> str | None:
@@ -66,7 +67,7 @@ def read_into(weights: Weights, name: str, start: int, out: np.ndarray) -> None:
     """Fills a vector from a tensor: straight from the model's files, where nothing changes it on the way."""
     holder = weights.holder_of(name) if isinstance(weights, AdaptedWeights) else weights
     holder = holder.base if isinstance(holder, PartlyFrozenWeights) else holder
-    holder = holder.source if isinstance(holder, WithNewRows) and name not in ROW_FOR_EACH_TOKEN else holder
+    holder = holder.base if isinstance(holder, WithNewRows) and name not in ROW_FOR_EACH_TOKEN else holder
     if isinstance(holder, PretrainedWeights):
         holder.read_into(name, start, out)
     else:

@@ -24,6 +24,7 @@ from trainer_runtime.data.tokenizer import (
 from trainer_runtime.errors import UserError
 from trainer_runtime.system.cache import cache_folder
 from trainer_runtime.system.durable_files import staged
+from trainer_runtime.system.json_files import json_file
 from trainer_runtime.system.terminal_text import printable
 
 Files = dict[str, bytes]
@@ -183,4 +184,4 @@ def _editing(files: Files, name: str) -> Iterator[dict[str, Any]]:
     settings = json.loads(files.get(name, b"{}"))
     yield settings
     if name in files and settings != json.loads(files[name]):
-        files[name] = json.dumps(settings, indent=2, ensure_ascii=False).encode() + b"\n"
+        files[name] = json_file(settings, ensure_ascii=False)

@@ -1,4 +1,4 @@
-"""Host work that one rank does on behalf of all."""
+"""Host work that one rank does on behalf of all, and failures that all ranks share."""
 
 from __future__ import annotations
 
@@ -31,3 +31,8 @@ def on_first_rank(rank: Rank, action: Callable[[], Value]) -> Value:
     if failure is not None:
         raise SharedError(failure)
     return shared
+
+
+def first_failure(rank: Rank, failure: str | None) -> str | None:
+    """The failure of the lowest rank that has one. Every rank calls it, and gets the same."""
+    return next(filter(None, rank.exchange(failure)), None)

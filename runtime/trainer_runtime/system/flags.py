@@ -23,6 +23,11 @@ class Number(click.FloatRange):
         return float(super().convert(number, param, ctx))
 
 
+def flag_for(keyword: str) -> str:
+    """The flag that sets a keyword: `--lora-r` for `lora_r`."""
+    return f"--{keyword.replace('_', '-')}"
+
+
 def together(*options: Decorator) -> Decorator:
     """One decorator that adds all these flags to a command, in their order."""
 

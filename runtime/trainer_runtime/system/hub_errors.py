@@ -7,6 +7,8 @@ from contextlib import contextmanager
 
 from trainer_runtime.errors import UserError
 
+# How a file starts that was cloned from the hub without Git LFS.
+LFS_POINTER = b"version https://git-lfs"
 _LOG_IN = "log in with `hf auth login` or set HF_TOKEN"
 
 

@@ -1,4 +1,4 @@
-"""Reads JSON files of our own that a crash or a hand may have spoilt."""
+"""Writes JSON files, and reads those of our own that a crash or a hand may have spoilt."""
 
 from __future__ import annotations
 
@@ -9,6 +9,11 @@ from pathlib import Path
 from typing import Any
 
 Json = dict[str, Any]
+
+
+def json_file(value: object, **style: Any) -> bytes:
+    """The contents of an indented JSON file. `style` is more keywords for `json.dumps`."""
+    return json.dumps(value, indent=2, **style).encode() + b"\n"
 
 
 def read_json(path: Path) -> Json:

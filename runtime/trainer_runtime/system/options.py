@@ -10,7 +10,7 @@ from typing import Any, Self
 import click
 
 from trainer_runtime.errors import UserError
-from trainer_runtime.system.flags import Decorator, Number, gathered
+from trainer_runtime.system.flags import Decorator, Number, flag_for, gathered
 
 
 def flag(default: Any, help: str, type: click.ParamType | None = None, **settings: Any) -> Any:
@@ -92,4 +92,4 @@ def _option(declared: Field[Any]) -> Decorator:
         settings.setdefault("metavar", "X" if isinstance(settings["type"], Number) else "N")
     if settings.pop("show_default", default):
         settings["help"] += f"  [default: {default}]"
-    return click.option(f"--{declared.name.replace('_', '-')}", **settings)
+    return click.option(flag_for(declared.name), **settings)

@@ -15,10 +15,16 @@ from trainer_runtime.engine.options import ADAPTER_LEARNING_RATE
 from trainer_runtime.engine.rank_engine import RankEngine
 from trainer_runtime.errors import UserError
 from trainer_runtime.program import DROPOUT_KEYS, Program
+from trainer_runtime.system.flags import flag_for
 from trainer_runtime.training.batches import Batch
 from trainer_runtime.training.options import TrainingOptions
 from trainer_runtime.training.output_folder import OutputFolder
-from trainer_runtime.weights.adapter_fit import check_evaluates, check_fits_tower, check_trains, held_tensors
+from trainer_runtime.weights.adapter_fit import (
+    check_adapts_tower,
+    check_evaluates,
+    check_trains,
+    held_tensors,
+)
 from trainer_runtime.weights.adapter_names import module_of
 from trainer_runtime.weights.adapters import DEFAULT_ALPHA, AdaptedWeights, AdapterChoices
 from trainer_runtime.weights.layout import Weights
@@ -31,7 +37,7 @@ def fitting_adapter(program: Program, folder: str | None) -> StoredAdapter | Non
         return None
     adapter = open_adapter(Path(folder).expanduser().absolute())
     check_trains(adapter, program.model)
-    check_fits_tower(adapter, program)
+    check_adapts_tower(adapter, program)
     return adapter
 
 
@@ -41,7 +47,7 @@ def with_evaluated_adapter(base: Weights, program: Program, folder: str | None) 
         return base
     adapter = open_adapter(Path(folder).expanduser().absolute())
     check_evaluates(adapter, program.model)
-    check_fits_tower(adapter, program)
+    check_adapts_tower(adapter, program)
     return AdaptedWeights(base, program.model, AdapterChoices(adapter.alpha), adapter)
 
 
@@ -54,7 +60,7 @@ def with_adapter_settings(
         for name in ("lora_alpha", "text_only_names"):
             if getattr(options, name):
                 raise UserError(
-                    f"--{name.replace('_', '-')} is for adapters, and this trainer has none. "
+                    f"{flag_for(name)} is for adapters, and this trainer has none. "
                     "Leave it out, or build with --lora-r 32."
                 )
         return options

@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import json
 import os
 import re
 import shutil
@@ -22,7 +21,7 @@ from trainer_runtime.checkpoints.manifest import (
 from trainer_runtime.errors import UserError
 from trainer_runtime.migrations import runs
 from trainer_runtime.system import durable_files
-from trainer_runtime.system.json_files import Json, read_json
+from trainer_runtime.system.json_files import Json, json_file, read_json
 from trainer_runtime.system.locks import locked_if_possible
 from trainer_runtime.weights.layout import CONFIG_FILE
 
@@ -112,7 +111,7 @@ class OutputFolder:
     def describe(self, **entries: Any) -> None:
         """Sets entries of trainer_run.json: the run's `id`, `recipe`, `remembered` and `final`."""
         description = {"format_version": runs.FORMAT_VERSION} | self._stored_description() | entries
-        durable_files.replace_file(self._description, json.dumps(description, indent=2).encode() + b"\n")
+        durable_files.replace_file(self._description, json_file(description))
 
     def remembered(self) -> Json:
         """The settings beside its recipe that a resumed run takes over."""

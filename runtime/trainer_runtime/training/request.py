@@ -12,6 +12,7 @@ from typing import Any, TypeVar
 
 from trainer_runtime.checkpoints.manifest import SIDE_FOLDER
 from trainer_runtime.data import DataOptions
+from trainer_runtime.system.flags import flag_for
 from trainer_runtime.system.json_files import Json
 from trainer_runtime.system.terminal_text import printable
 from trainer_runtime.training.config_file import replacement
@@ -101,7 +102,7 @@ def as_flags(settings: dict[str, Any]) -> str:
     words = []
     for name, value in settings.items():
         for item in value if isinstance(value, tuple) else [value]:
-            words.append(f"--{name.replace('_', '-')}")
+            words.append(flag_for(name))
             if item is not True:
                 words.append(shlex.quote(item if isinstance(item, str) else json.dumps(item)))
     return printable(" ".join(words))

@@ -9,6 +9,7 @@ from collections.abc import Collection
 
 from trainer_runtime.errors import UserError
 from trainer_runtime.program import Model, Program
+from trainer_runtime.system.flags import flag_for
 from trainer_runtime.weights import peft_format
 from trainer_runtime.weights.adapter_changes import AdapterChanges
 from trainer_runtime.weights.adapter_names import (
@@ -78,7 +79,7 @@ def _changes_fp8(adapter: StoredAdapter, names: Collection[str], model: Model) -
     return any(changes.touches(it.removesuffix(SCALE_SUFFIX)) for it in scales if it.endswith(SCALE_SUFFIX))
 
 
-def check_fits_tower(adapter: StoredAdapter, program: Program) -> None:
+def check_adapts_tower(adapter: StoredAdapter, program: Program) -> None:
     """Checks the tensors that the adapter has for the vision tower, if the build runs that."""
     if program.tower:
         adapter.check_adapts(
@@ -98,7 +99,7 @@ def _other_build(adapter: StoredAdapter, model: Model) -> UserError:
     for name, value in keywords.items():
         if name != "lora_target_modules" and (name, value) != ("lora_vocab_size", model.vocab_size):
             text = ",".join(value) if isinstance(value, list) else json.dumps(value)
-            flags.append(f"--{name.replace('_', '-')} {shlex.quote(text)}")
+            flags.append(f"{flag_for(name)} {shlex.quote(text)}")
     built = "for other adapters" if model.adapters else "without LoRA"
     return UserError(
         f"This trainer was built {built}. For {adapter.folder}, build it again with {' '.join(flags)}."

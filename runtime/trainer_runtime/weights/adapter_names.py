@@ -9,6 +9,7 @@ from functools import cache
 from trainer_runtime.program import ADAPTER_SUFFIXES
 
 EMBEDDING, HEAD = VOCABULARY = "model.embed_tokens", "lm_head"
+EMBEDDING_WEIGHT, HEAD_WEIGHT = ROW_FOR_EACH_TOKEN = f"{EMBEDDING}.weight", f"{HEAD}.weight"
 # What follows a module's name in that of its trained rows, which take the place of the base's.
 ROWS_SUFFIX = ".token_adapter.trainable_tokens_delta"
 _EMBEDDING_SUFFIXES = (".lora_embedding_A", ".lora_embedding_B")

@@ -12,8 +12,7 @@ import numpy as np
 
 from trainer_runtime.errors import UserError
 from trainer_runtime.tensor import NUMPY_DTYPES
-from trainer_runtime.weights.layout import CONFIG_FILE, INDEX_FILE, Layout
-from trainer_runtime.weights.new_rows import describing
+from trainer_runtime.weights.layout import CONFIG_FILE, INDEX_FILE, Layout, describing_layout
 from trainer_runtime.weights.tensor_files import E4M3, FLOAT_DTYPES, TensorHeader
 
 BLOCK = 128
@@ -83,7 +82,9 @@ def dequantised_side_files(side_files: Mapping[str, bytes], layout: Layout) -> d
     for part in _parts(config):
         part.pop(_KEY, None)
     empty_index = {INDEX_FILE: b'{"weight_map": {}}'} if INDEX_FILE in side_files else {}
-    return describing({**side_files, **empty_index, CONFIG_FILE: json.dumps(config).encode()}, layout, {})
+    return describing_layout(
+        {**side_files, **empty_index, CONFIG_FILE: json.dumps(config).encode()}, layout, {}
+    )
 
 
 def _parts(config: Mapping[str, Any]) -> list[dict[str, Any]]:

@@ -15,7 +15,7 @@ from trainer_runtime.rank import Rank
 from trainer_runtime.system.parallel import map_ahead, reading_threads
 from trainer_runtime.system.progress import ProgressBar
 from trainer_runtime.tensor import NUMPY_DTYPES, Tensor
-from trainer_runtime.weights.layout import Weights, read_stored
+from trainer_runtime.weights.layout import Weights, WrappedWeights, read_stored
 from trainer_runtime.weights.shards import SPAN_ELEMENTS, RangeFiller, Run, fill_runs, runs_into
 from trainer_runtime.weights.tensor_files import FLOAT_DTYPES, largest_magnitude
 
@@ -125,18 +125,15 @@ def _e4m3_table(scale: float) -> np.ndarray:
     return (every_value / np.float32(scale)).astype(NUMPY_DTYPES["e4m3"]).view(np.uint8)
 
 
-class PartlyFrozenWeights:
+class PartlyFrozenWeights(WrappedWeights):
     """The source of a `--freeze` build. Its frozen tensors count as carried, so exports keep their bits."""
 
     def __init__(self, base: Weights, program: Program) -> None:
-        self.base, self.side_files, self.fingerprint = base, base.side_files, base.fingerprint
+        super().__init__(base)
         ours = {tensor.name for tensor in program.trained_tensors}
         trained = {stored: name for stored, name in base.layout.trained.items() if name in ours}
         self.layout = replace(base.layout, trained=trained)
         self._headers = {tensor.name: tensor for tensor in base.layout.tensors}
-
-    def read(self, name: str, start: int, stop: int) -> np.ndarray:
-        return self.base.read(name, start, stop)
 
     def read_carried(self, name: str) -> Iterator[bytes]:
         if name not in self.base.layout.trained:

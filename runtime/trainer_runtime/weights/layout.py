@@ -2,8 +2,9 @@
 
 from __future__ import annotations
 
+import json
 import math
-from collections.abc import Iterator
+from collections.abc import Iterator, Mapping
 from dataclasses import dataclass
 from functools import cached_property
 from pathlib import Path, PurePosixPath
@@ -12,6 +13,7 @@ from typing import NamedTuple, Protocol
 import numpy as np
 
 from trainer_runtime.errors import UserError
+from trainer_runtime.system.json_files import json_file
 from trainer_runtime.weights.experts import is_separate, place_in_stack, stacked_shape
 from trainer_runtime.weights.model_config import read_config
 from trainer_runtime.weights.tensor_files import TensorHeader
@@ -101,6 +103,20 @@ class Weights(Protocol):
         """The bytes of one of `layout.carried`, in chunks."""
 
 
+class WrappedWeights:
+    """Weights that are those of a `base`, but for what a subclass changes."""
+
+    def __init__(self, base: Weights) -> None:
+        self.base = base
+        self.layout, self.side_files, self.fingerprint = base.layout, base.side_files, base.fingerprint
+
+    def read(self, name: str, start: int, stop: int) -> np.ndarray:
+        return self.base.read(name, start, stop)
+
+    def read_carried(self, name: str) -> Iterator[bytes]:
+        return self.base.read_carried(name)
+
+
 def read_stored(weights: Weights, tensor: TensorHeader, start: int, stop: int) -> np.ndarray:
     """A range of one of `layout.trained`, as float32."""
     origin = place_in_stack(tensor.name)[1] * tensor.size
@@ -131,3 +147,19 @@ def stays_inside(name: object) -> bool:
         return False
     path = PurePosixPath(name)
     return bool(path.parts) and not path.is_absolute() and ".." not in path.parts
+
+
+def describing_layout(
+    files: dict[str, bytes], layout: Layout, settings: Mapping[str, object]
+) -> dict[str, bytes]:
+    """A model's side files, with these settings in its config, and with the index of a changed layout."""
+    config = json.loads(files[CONFIG_FILE])
+    nested = config.get("text_config")
+    for part in (config, nested if isinstance(nested, dict) else {}):
+        part |= {key: value for key, value in settings.items() if key in part}
+    edited = {CONFIG_FILE: config}
+    if INDEX_FILE in files:
+        edited[INDEX_FILE] = index = json.loads(files[INDEX_FILE])
+        index["metadata"] = {"total_size": sum(tensor.nbytes for tensor in layout.tensors)}
+        index["weight_map"] |= {tensor.name: file.name for file in layout.files for tensor in file.tensors}
+    return files | {name: json_file(value) for name, value in edited.items()}

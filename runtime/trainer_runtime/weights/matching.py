@@ -16,7 +16,7 @@ from trainer_runtime.weights.layout import CONFIG_FILE, Layout
 from trainer_runtime.weights.model_config import flatten_config, read_config
 from trainer_runtime.weights.tensor_files import FLOAT_DTYPES, TensorHeader
 
-_REMEDY = "Give the model that this trainer was built for, or build one for it with `trainer-compiler build`."
+REMEDY = "Give the model that this trainer was built for, or build one for it with `trainer-compiler build`."
 _NAMES_SHOWN = 3
 
 
@@ -28,7 +28,7 @@ def check_config(model: Model, folder: Path) -> None:
         if config.get(key, value) != value
     ]
     if differences:
-        raise UserError(f"{folder} is not {model.name}: its {_some(differences, '; ')}. {_REMEDY}")
+        raise UserError(f"{folder} is not {model.name}: its {_some(differences, '; ')}. {REMEDY}")
 
 
 def match_names(model: Model, tensors: Iterable[TensorHeader], folder: Path) -> dict[str, str]:
@@ -52,7 +52,7 @@ def match_names(model: Model, tensors: Iterable[TensorHeader], folder: Path) -> 
     if unknown:
         missing = [name for name in names if name not in trained.values()]
         lacks = f", and lacks {_some(missing)}" if missing else ""
-        raise UserError(f"{folder} holds {_some(unknown)}, unknown to {model.name}{lacks}. {_REMEDY}")
+        raise UserError(f"{folder} holds {_some(unknown)}, unknown to {model.name}{lacks}. {REMEDY}")
     return trained
 
 
@@ -67,7 +67,7 @@ def check_shapes(model: Model, layout: Layout, folder: Path, in_fp8: Collection[
         raise _lacks(model, missing, folder)
     for name, parts in layout.parts.items():
         if name not in shapes:
-            raise UserError(f"{folder} trains {name}, and this build of {model.name} does not. {_REMEDY}")
+            raise UserError(f"{folder} trains {name}, and this build of {model.name} does not. {REMEDY}")
         stored = [(number, tensor) for number, copies in parts.items() for tensor in copies]
         ways = {is_separate(tensor.name) for _, tensor in stored}
         if len(ways) > 1:
@@ -77,16 +77,16 @@ def check_shapes(model: Model, layout: Layout, folder: Path, in_fp8: Collection[
             raise _lacks(model, missing, folder)
         for number, tensor in stored:
             if number >= len(needed):
-                raise UserError(f"{folder} holds {tensor.name}, unknown to {model.name}. {_REMEDY}")
+                raise UserError(f"{folder} holds {tensor.name}, unknown to {model.name}. {REMEDY}")
             if name in scaled and tensor.name not in in_fp8:
                 raise UserError(
                     f"{folder} stores {tensor.name} as {tensor.dtype}, and this trainer was built for an FP8 "
-                    f"checkpoint that quantises it. {_REMEDY}"
+                    f"checkpoint that quantises it. {REMEDY}"
                 )
             if tensor.shape != (shape := needed[number][1]):
                 raise UserError(
                     f"{folder} holds {tensor.name} with shape {list(tensor.shape)}, "
-                    f"and {model.name} needs {list(shape)}. {_REMEDY}"
+                    f"and {model.name} needs {list(shape)}. {REMEDY}"
                 )
 
 
@@ -96,7 +96,7 @@ def _lacks(model: Model, missing: list[str], folder: Path) -> UserError:
             f"{folder} has no multi-token prediction head: it holds no {MTP_PREFIX}* tensors, which "
             "transformers leaves out when it saves a model. Drop --train-mtp, or give a model that has them."
         )
-    return UserError(f"{folder} lacks {_some(missing)}, which {model.name} needs. {_REMEDY}")
+    return UserError(f"{folder} lacks {_some(missing)}, which {model.name} needs. {REMEDY}")
 
 
 def _spellings(model: Model, name: str) -> list[str]:

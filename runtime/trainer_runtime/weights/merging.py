@@ -11,29 +11,35 @@ import numpy as np
 from trainer_runtime.errors import UserError
 from trainer_runtime.system.parallel import map_ahead
 from trainer_runtime.weights.adapter_changes import AdapterChanges
+from trainer_runtime.weights.adapter_names import EMBEDDING_WEIGHT, HEAD_WEIGHT, ROW_FOR_EACH_TOKEN
 from trainer_runtime.weights.experts import place_in_stack
 from trainer_runtime.weights.export import round_for_export
-from trainer_runtime.weights.layout import CONFIG_FILE, Layout, Weights, read_stored
+from trainer_runtime.weights.layout import (
+    CONFIG_FILE,
+    Layout,
+    Weights,
+    WrappedWeights,
+    describing_layout,
+    read_stored,
+)
 from trainer_runtime.weights.model_config import flatten_config
-from trainer_runtime.weights.new_rows import ROW_FOR_EACH_TOKEN, describing, with_rows
+from trainer_runtime.weights.new_rows import with_rows
 from trainer_runtime.weights.peft_format import text_only_name
 from trainer_runtime.weights.shards import SPAN_ELEMENTS
 from trainer_runtime.weights.stored_adapter import StoredAdapter
 from trainer_runtime.weights.tensor_files import FLOAT_DTYPES, TensorHeader
 
-_TABLE, _HEAD = ROW_FOR_EACH_TOKEN
 
-
-class MergedWeights:
+class MergedWeights(WrappedWeights):
     """A base with an adapter's changes, each rounded once. The tensors that it changes count as carried.
 
     The model has the adapter's vocabulary. A tied head that the adapter sets apart gets a tensor of its own.
     """
 
     def __init__(self, base: Weights, adapter: StoredAdapter, side_files: dict[str, bytes]) -> None:
-        self._base, self.fingerprint = base, base.fingerprint
+        super().__init__(base)
         stored = {text_only_name(tensor.name): tensor for tensor in base.layout.tensors}
-        table = stored[_TABLE if _TABLE in stored else _HEAD]
+        table = stored[EMBEDDING_WEIGHT if EMBEDDING_WEIGHT in stored else HEAD_WEIGHT]
         is_tied = bool(flatten_config(json.loads(base.side_files[CONFIG_FILE])).get("tie_word_embeddings"))
         self._changes = changes = AdapterChanges(adapter, adapter.shapes, is_tied)
         rows = _vocabulary(adapter, table.shape[0], changes)
@@ -61,14 +67,11 @@ class MergedWeights:
             ]
             self._changed |= {tensor.name: (tensor, table) for tensor in added}
         self.layout = self._layout(table, added)
-        self.side_files = describing(side_files, self.layout, settings) if settings else side_files
-
-    def read(self, name: str, start: int, stop: int) -> np.ndarray:
-        return self._base.read(name, start, stop)
+        self.side_files = describing_layout(side_files, self.layout, settings) if settings else side_files
 
     def read_carried(self, name: str) -> Iterator[bytes]:
         if name not in self._changed:
-            return self._base.read_carried(name)
+            return self.base.read_carried(name)
         (tensor, source), own = self._changed[name], text_only_name(name)
         stack, number = place_in_stack(own)
 
@@ -82,7 +85,7 @@ class MergedWeights:
         return (merged for _, merged in map_ahead(merge, self._ranges(source, tensor.size)))
 
     def _layout(self, table: TensorHeader, added: list[TensorHeader]) -> Layout:
-        layout, new = self._base.layout, {name: tensor for name, (tensor, _) in self._changed.items()}
+        layout, new = self.base.layout, {name: tensor for name, (tensor, _) in self._changed.items()}
         files = (
             replace(
                 file,
@@ -94,7 +97,7 @@ class MergedWeights:
 
     def _ranges(self, source: TensorHeader, size: int) -> Iterator[tuple[int, np.ndarray]]:
         """The first `size` values of a base's tensor, in ranges with their starts. Zeros follow its end."""
-        base, start = self._base, 0
+        base, start = self.base, 0
         if source.name in base.layout.trained:
             starts = range(0, source.size, SPAN_ELEMENTS)
             chunks = (read_stored(base, source, it, min(it + SPAN_ELEMENTS, source.size)) for it in starts)

@@ -2,9 +2,8 @@
 
 from __future__ import annotations
 
-import json
 import math
-from collections.abc import Iterator, Mapping, Sequence
+from collections.abc import Mapping, Sequence
 from dataclasses import replace
 from functools import cache
 from pathlib import Path
@@ -12,12 +11,17 @@ from pathlib import Path
 import numpy as np
 
 from trainer_runtime.program import Model
-from trainer_runtime.weights.layout import CONFIG_FILE, INDEX_FILE, Layout, Weights
+from trainer_runtime.weights.adapter_names import ROW_FOR_EACH_TOKEN
+from trainer_runtime.weights.layout import (
+    CONFIG_FILE,
+    Weights,
+    WrappedWeights,
+    describing_layout,
+)
 from trainer_runtime.weights.model_config import flatten_config, read_config
 from trainer_runtime.weights.shards import SPAN_ELEMENTS
 from trainer_runtime.weights.tensor_files import TensorHeader
 
-ROW_FOR_EACH_TOKEN = ("model.embed_tokens.weight", "lm_head.weight")
 ROW_MULTIPLE = 64  # of a vocabulary that grows, so that the rows of its logits stay aligned
 
 
@@ -40,7 +44,7 @@ def before_growth(model: Model, side_folder: Path) -> Model:
     )
 
 
-class WithNewRows:
+class WithNewRows(WrappedWeights):
     """A source with a row for each added token: the mean of the rows of the `pieces` that used to spell it.
 
     So it means something from the first update, it differs from the other added tokens, and its logit is
@@ -50,7 +54,8 @@ class WithNewRows:
     def __init__(
         self, source: Weights, source_rows: int, model: Model, pieces: Mapping[int, Sequence[int]]
     ) -> None:
-        self.source, self._pieces = source, pieces
+        super().__init__(source)
+        self._pieces = pieces
         self._source_rows, rows = source_rows, model.vocab_size
         self._widths = {it.name: it.shape[1] for it in model.tensors if it.name in ROW_FOR_EACH_TOKEN}
         self._mean_row = cache(self._compute_mean_row)
@@ -62,13 +67,13 @@ class WithNewRows:
 
         files = (replace(it, tensors=tuple(map(resized, it.tensors))) for it in source.layout.files)
         self.layout = replace(source.layout, files=tuple(files))
-        self.side_files, self.fingerprint = dict(source.side_files), source.fingerprint
+        self.side_files = dict(source.side_files)
         if rows != source_rows:
-            self.side_files = describing(source.side_files, self.layout, {"vocab_size": rows})
+            self.side_files = describing_layout(source.side_files, self.layout, {"vocab_size": rows})
 
     def read(self, name: str, start: int, stop: int) -> np.ndarray:
         if name not in self._widths:
-            return self.source.read(name, start, stop)
+            return self.base.read(name, start, stop)
         width = self._widths[name]
         first, end = start // width, math.ceil(stop / width)
         rows = np.empty((end - first, width), np.float32)
@@ -83,12 +88,9 @@ class WithNewRows:
                 rows[number - first] = np.mean([self._source_block(name, it, it + 1)[0] for it in pieces], 0)
         return rows.ravel()[start - first * width : stop - first * width]
 
-    def read_carried(self, name: str) -> Iterator[bytes]:
-        return self.source.read_carried(name)
-
     def _source_block(self, name: str, first: int, end: int) -> np.ndarray:
         width = self._widths[name]
-        return self.source.read(name, first * width, end * width).reshape(-1, width)
+        return self.base.read(name, first * width, end * width).reshape(-1, width)
 
     def _compute_mean_row(self, name: str) -> np.ndarray:
         count, at_once = self._source_rows, SPAN_ELEMENTS // self._widths[name]
@@ -98,17 +100,3 @@ class WithNewRows:
 
 def with_rows(tensor: TensorHeader, rows: int) -> TensorHeader:
     return replace(tensor, shape=(rows, *tensor.shape[1:]), nbytes=tensor.nbytes // tensor.shape[0] * rows)
-
-
-def describing(files: dict[str, bytes], layout: Layout, settings: Mapping[str, object]) -> dict[str, bytes]:
-    """A model's side files, with these settings in its config, and with the index of a changed layout."""
-    config = json.loads(files[CONFIG_FILE])
-    nested = config.get("text_config")
-    for part in (config, nested if isinstance(nested, dict) else {}):
-        part |= {key: value for key, value in settings.items() if key in part}
-    edited = {CONFIG_FILE: config}
-    if INDEX_FILE in files:
-        edited[INDEX_FILE] = index = json.loads(files[INDEX_FILE])
-        index["metadata"] = {"total_size": sum(tensor.nbytes for tensor in layout.tensors)}
-        index["weight_map"] |= {tensor.name: file.name for file in layout.files for tensor in file.tensors}
-    return files | {name: json.dumps(value, indent=2).encode() + b"\n" for name, value in edited.items()}

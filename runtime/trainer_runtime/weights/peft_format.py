@@ -7,18 +7,15 @@ import math
 import re
 from collections.abc import Collection, Iterable, Mapping
 from dataclasses import replace
-from pathlib import Path
 from typing import Any, NamedTuple
 
-from trainer_runtime.errors import UserError
 from trainer_runtime.program import Model
+from trainer_runtime.system.json_files import json_file
 from trainer_runtime.weights.adapter_names import (
     EMBEDDING,
     HEAD,
     ROWS_SUFFIX,
-    VOCABULARY,
     adapted_modules,
-    is_key,
     is_of_text_model,
     matching_key,
     matrix_names,
@@ -50,19 +47,8 @@ _MULTIMODAL_PART = "language_model."
 _INNER_WRAPPER, _WITHIN_ROWS = ".base_layer", ".token_adapter.base_layer"
 # Where the vocabulary has grown, PEFT also saves each module of `modules_to_save` under these names.
 _REPEATS = (".original_module.", ".modules_to_save.")
-_PATTERNS = ("rank_pattern", "alpha_pattern")
-_NAMING_MODULES = (*_PATTERNS, "modules_to_save", "trainable_token_indices")
-_OTHER_METHODS = {
-    "use_dora": "DoRA",
-    "use_qalora": "QA-LoRA",
-    "use_bdlora": "block-diagonal LoRA",
-    "alora_invocation_tokens": "activated LoRA",
-    "arrow_config": "Arrow routing",
-    "lora_bias": "biases",
-    "layer_replication": "repeated layers",
-}
-# Every other initialisation also changes the base's weights.
-_PLAIN_INITIALISATIONS = (True, False, "gaussian", "eva", "orthogonal")
+PATTERNS = ("rank_pattern", "alpha_pattern")
+_NAMING_MODULES = (*PATTERNS, "modules_to_save", "trainable_token_indices")
 
 
 class Size(NamedTuple):
@@ -164,8 +150,8 @@ def _shortest_names(modules: Collection[str], others: Iterable[str]) -> list[str
 
 def module_settings(usual: Size, sizes: Mapping[str, Size], names: Iterable[str]) -> dict[str, Any]:
     """The `rank_pattern`, `alpha_pattern` and `modules_to_save` of an adapter with these tensors."""
-    settings: dict[str, Any] = {key: {} for key in _PATTERNS}
-    for index, key in enumerate(_PATTERNS):
+    settings: dict[str, Any] = {key: {} for key in PATTERNS}
+    for index, key in enumerate(PATTERNS):
         for value in sorted({size[index] for size in sizes.values()} - {usual[index]}):
             alike = dict.fromkeys(module for module, size in sizes.items() if size[index] == value)
             settings[key] |= dict.fromkeys(_shortest_names(alike, sizes.keys() - alike), _plain(value))
@@ -245,7 +231,7 @@ def named_for_one_class(
             # Without a task, even AutoPeftModelForCausalLM loads the class that is named here.
             base_class = {"base_model_class": classes[0], "parent_library": "transformers"}
             config |= {"task_type": None, "auto_mapping": base_class}
-    return layout, json.dumps(config, indent=2).encode() + b"\n"
+    return layout, json_file(config)
 
 
 def _in_text_only_names(setting: Any) -> Any:
@@ -268,7 +254,7 @@ def size_in(config: Mapping[str, Any], path: str | None = None) -> Size:
     rank, alpha = (
         pattern[key] if (key := matching_key(pattern, [path] if path else [])) is not None else usual
         for pattern, usual in zip(
-            (config.get(it) or {} for it in _PATTERNS), (config["r"], config["lora_alpha"]), strict=True
+            (config.get(it) or {} for it in PATTERNS), (config["r"], config["lora_alpha"]), strict=True
         )
     )
     return Size(rank, alpha * math.sqrt(rank) if config.get("use_rslora") else alpha)
@@ -279,46 +265,3 @@ def token_indices(config: Mapping[str, Any]) -> dict[str, list[int]]:
     given = config.get("trainable_token_indices") or {}
     by_name = given if isinstance(given, dict) else {EMBEDDING: given}
     return {vocabulary_module(name) or name: ids for name, ids in by_name.items()}
-
-
-def check_config(config: Mapping[str, Any], folder: Path) -> None:
-    """Refuses an adapter_config.json that is malformed, or that asks for more than this trainer has."""
-    remedy = "Merge it into its base with PEFT, and give the result as --model."
-    if config.get("peft_type") != "LORA":
-        raise UserError(f"{folder} is a {config.get('peft_type')!r} adapter, and not LoRA. {remedy}")
-    for key, method in _OTHER_METHODS.items():
-        if config.get(key):
-            raise UserError(f"{folder} uses {method} ({key}), which this trainer does not have. {remedy}")
-    if any(str(name).endswith("weight") for name in config.get("target_parameters") or ()):
-        raise UserError(f"{folder} has target_parameters other than the experts', such as a router. {remedy}")
-    if (start := config.get("init_lora_weights", True)) not in _PLAIN_INITIALISATIONS:
-        raise UserError(f"{folder} belongs to a base that init_lora_weights={start!r} has changed. {remedy}")
-    if wanted := _lacking(config):
-        raise UserError(f"{folder / ADAPTER_CONFIG_FILE} must give {wanted}. Correct it.")
-
-
-def _lacking(config: Mapping[str, Any]) -> str | None:
-    """What the first malformed setting should be."""
-    ranks, alphas = (config.get(key) or {} for key in _PATTERNS)
-    if not (isinstance(ranks, dict) and isinstance(alphas, dict) and all(map(is_key, [*ranks, *alphas]))):
-        return "rank_pattern and alpha_pattern as objects whose keys are regular expressions"
-    if not all(type(it) is int and it > 0 for it in (config.get("r"), *ranks.values())):
-        return "r, and any rank in rank_pattern, as a whole number above 0"
-    if not all(
-        type(it) in (int, float) and 0 < it < 1e30 for it in (config.get("lora_alpha", ""), *alphas.values())
-    ):
-        return "lora_alpha, and any alpha in alpha_pattern, as a number above 0"
-    if type(dropout := config.get("lora_dropout") or 0) not in (int, float) or not 0 <= dropout < 1:
-        return "lora_dropout as a number from 0 to 1"
-    if not _is_list_of(str, config.get("modules_to_save") or []):
-        return "modules_to_save as a list of names"
-    tokens = token_indices(config).items()
-    if not all(
-        it in VOCABULARY and _is_list_of(int, ids) and min(ids, default=-1) >= 0 for it, ids in tokens
-    ):
-        return "trainable_token_indices as token ids, of embed_tokens or lm_head"
-    return None
-
-
-def _is_list_of(kind: type, value: object) -> bool:
-    return isinstance(value, list) and all(type(item) is kind for item in value)

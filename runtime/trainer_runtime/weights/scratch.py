@@ -3,13 +3,13 @@
 from __future__ import annotations
 
 import hashlib
-import json
 from collections.abc import Iterator
 from pathlib import Path
 
 import numpy as np
 
 from trainer_runtime.program import Initialiser, Model
+from trainer_runtime.system.json_files import json_file
 from trainer_runtime.weights.layout import CONFIG_FILE, INDEX_FILE, SINGLE_FILE, Layout, WeightFile
 from trainer_runtime.weights.model_config import flatten_config, read_config
 from trainer_runtime.weights.side_files import read_side_files
@@ -38,13 +38,12 @@ class RandomWeights:
         if side_folder and CONFIG_FILE in self.side_files:
             lent = flatten_config(read_config(side_folder / CONFIG_FILE))
             config |= {key: lent[key] for key in _TOKEN_KEYS if key in lent}
-        self.side_files[CONFIG_FILE] = _json_file(config)
+        self.side_files[CONFIG_FILE] = json_file(config, sort_keys=True)
         if len(files) > 1:
             places = {tensor.name: file.name for file in files for tensor in file.tensors}
             total = sum(tensor.nbytes for tensor in self.layout.tensors)
-            self.side_files[INDEX_FILE] = _json_file(
-                {"metadata": {"total_size": total}, "weight_map": places}
-            )
+            index = {"metadata": {"total_size": total}, "weight_map": places}
+            self.side_files[INDEX_FILE] = json_file(index, sort_keys=True)
 
     def read(self, name: str, start: int, stop: int) -> np.ndarray:
         stream = int.from_bytes(hashlib.sha256(name.encode()).digest()[:16], "little")
@@ -84,7 +83,3 @@ def _deal(tensors: list[TensorHeader]) -> tuple[WeightFile, ...]:
         WeightFile(name if len(shards) > 1 else SINGLE_FILE, {"format": "pt"}, tuple(shard))
         for name, shard in zip(names, shards, strict=True)
     )
-
-
-def _json_file(value: object) -> bytes:
-    return json.dumps(value, indent=2, sort_keys=True).encode() + b"\n"

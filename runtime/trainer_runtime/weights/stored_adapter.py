@@ -28,6 +28,7 @@ from trainer_runtime.weights.adapter_names import (
 from trainer_runtime.weights.experts import is_stack
 from trainer_runtime.weights.layout import Layout
 from trainer_runtime.weights.model_config import read_config
+from trainer_runtime.weights.peft_checks import check_adapter_config
 from trainer_runtime.weights.peft_format import (
     ADAPTER_CONFIG_FILE,
     ADAPTER_FILE,
@@ -61,7 +62,7 @@ class StoredAdapter:
     checksum: str = field(init=False)  # of all its base's bytes, where that is known
 
     def __post_init__(self) -> None:
-        peft_format.check_config(self.config, self.folder)
+        check_adapter_config(self.config, self.folder)
         self.rank, self.alpha = peft_format.size_in(self.config)
         paths = peft_format.whole_paths(self.layout, self.config)
         self.sizes = {module: peft_format.size_in(self.config, path) for module, path in paths.items()}
@@ -73,7 +74,7 @@ class StoredAdapter:
     @classmethod
     def from_peft_folder(cls, folder: Path) -> StoredAdapter:
         config = read_config(folder / ADAPTER_CONFIG_FILE)
-        peft_format.check_config(config, folder)
+        check_adapter_config(config, folder)
         if not (folder / ADAPTER_FILE).exists():
             raise UserError(f"{folder} lacks {ADAPTER_FILE}. Save the adapter with PEFT's `save_pretrained`.")
         file = TensorFile(folder / ADAPTER_FILE)
@@ -174,9 +175,7 @@ class StoredAdapter:
         if not (module := module_of(name)):
             if shape := base.get(original_of(name) or name):
                 return {name: tuple(shape)}
-        elif len(shape := base.get(module if is_stack(module) else f"{module}.weight", ())) == 2 + is_stack(
-            module
-        ):
+        elif len(shape := base.get(module + ".weight" * (not is_stack(module)), ())) == 2 + is_stack(module):
             (*experts, rows, columns), (a, b) = shape, matrix_names(module)
             rows, columns = (columns, rows) if module == EMBEDDING else (rows, columns)
             rank = self.sizes[module].rank * math.prod(experts)

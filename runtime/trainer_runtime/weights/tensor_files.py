@@ -15,6 +15,7 @@ import numpy as np
 import safetensors
 
 from trainer_runtime.errors import UserError
+from trainer_runtime.system.hub_errors import LFS_POINTER
 
 # The dtypes that float32 holds exactly, which are those that can be trained.
 FLOAT_DTYPES = {"BF16": np.dtype(ml_dtypes.bfloat16), "F16": np.dtype("<f2"), "F32": np.dtype("<f4")}
@@ -112,7 +113,7 @@ class TensorFile:
         try:
             self._descriptor = os.open(path, os.O_RDONLY)
             weakref.finalize(self, os.close, self._descriptor)
-            is_pointer = os.pread(self._descriptor, 64, 0).startswith(b"version https://git-lfs")
+            is_pointer = os.pread(self._descriptor, 64, 0).startswith(LFS_POINTER)
         except OSError as error:
             raise UserError(f"Cannot read {path}: {error.strerror}. Download or copy it again.") from error
         if is_pointer:

@@ -14,10 +14,9 @@ from trainer_runtime.system.parallel import map_ahead
 from trainer_runtime.system.progress import ProgressBar
 from trainer_runtime.tensor import ITEM_BYTES, NUMPY_DTYPES, Tensor
 from trainer_runtime.weights.layout import CONFIG_FILE, Weights, read_whole_carried
+from trainer_runtime.weights.matching import REMEDY
 from trainer_runtime.weights.model_config import flatten_config
 from trainer_runtime.weights.tensor_files import FLOAT_DTYPES, TensorHeader
-
-_REMEDY = "Give the model that this trainer was built for, or build one for it with `trainer-compiler build`."
 
 
 def check_tower(tower: Tower, source: Weights) -> dict[str, TensorHeader]:
@@ -35,14 +34,14 @@ def check_tower(tower: Tower, source: Weights) -> dict[str, TensorHeader]:
     given |= vision | (vision.get("rope_parameters") or {})
     for key, value in tower.must_match.items():
         if given.get(key) not in (None, value):
-            raise UserError(f"The {key} of the model's vision tower is {given[key]}, not {value}. {_REMEDY}")
+            raise UserError(f"The {key} of the model's vision tower is {given[key]}, not {value}. {REMEDY}")
     for tensor in tower.tensors:
         if not (header := stored.get(tensor.name)):
-            raise UserError(f"The model's vision tower lacks {tensor.name}. {_REMEDY}")
+            raise UserError(f"The model's vision tower lacks {tensor.name}. {REMEDY}")
         if header.dtype not in FLOAT_DTYPES or header.shape != tuple(tensor.shape):
             raise UserError(
                 f"The model holds {tensor.name} as {header.dtype} {list(header.shape)}, and this trainer "
-                f"needs {list(tensor.shape)} in one of {', '.join(FLOAT_DTYPES)}. {_REMEDY}"
+                f"needs {list(tensor.shape)} in one of {', '.join(FLOAT_DTYPES)}. {REMEDY}"
             )
     return stored
 

@@ -86,10 +86,6 @@ class PortableAttentionGrad(ChunkedAttentionGrad):
         fitting = (part for part in _SCORE_PARTS if self._scores_bytes(*part) <= self.target.shared_bytes)
         return next(fitting, _SCORE_PARTS[-1])
 
-    @property
-    def part_queries(self) -> int:
-        return self.part[1]
-
     def _scores_bytes(self, keys: int, queries: int) -> int:
         kept, streamed = keys * self.sizes.head_dim, queries * (self.sizes.head_dim + OFFSET_TERMS)
         return 2 * sum(round_up(size * ITEM_BYTES["bf16"], TILE_ALIGNMENT) for size in (kept, streamed))

@@ -10,6 +10,7 @@ from typing import Literal
 from trainer_runtime.data.formats import streams
 from trainer_runtime.data.formats.sources import DataSource, SplitSlice
 from trainer_runtime.errors import UserError
+from trainer_runtime.system.hub_errors import LFS_POINTER
 from trainer_runtime.system.terminal_text import printable
 
 Kind = Literal["text", "lines", "json", "csv", "tsv", "parquet", "arrow"]
@@ -85,7 +86,7 @@ def identify(
         raise ForeignFile(f"{name} is a pipe or a device, which cannot be read twice. Save it to a file.")
     with streams.open_bytes(path) as (contents, _):
         head = contents.read(_HEAD_BYTES)
-    if head.startswith(b"version https://git-lfs"):
+    if head.startswith(LFS_POINTER):
         raise UserError(f"{name} is a Git LFS pointer, not the data. Run `git lfs pull`.")
     if kind in ("parquet", "arrow"):
         return DataFile(path, kind, "", selection, hub_name)

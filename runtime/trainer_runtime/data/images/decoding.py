@@ -16,6 +16,7 @@ import numpy as np
 from trainer_runtime.data.images.processor import ImageProcessor
 from trainer_runtime.data.problems import BadRecord
 from trainer_runtime.errors import UserError
+from trainer_runtime.system.hub_errors import LFS_POINTER
 from trainer_runtime.system.terminal_text import format_size, printable
 
 if TYPE_CHECKING:
@@ -98,7 +99,7 @@ def check_image(source: Source, processor: ImageProcessor) -> tuple[Image, list[
             f"an image has more than the limit of {MAX_IMAGE_PIXELS:,} pixels", f"Scale {name} down."
         ) from None
     except UnidentifiedImageError:
-        is_pointer = contents.startswith(b"version https://git-lfs")
+        is_pointer = contents.startswith(LFS_POINTER)
         raise BadRecord(
             "an image is in no known format",
             f"{name} is a Git LFS pointer. Run `git lfs pull`."

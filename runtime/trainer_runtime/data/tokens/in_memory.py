@@ -26,20 +26,18 @@ from trainer_runtime.system.parallel import map_ahead
 
 
 class RecordTokenizer:
-    """Turns records into documents, in their order. With `paired`, each gives its chosen and its rejected."""
+    """Turns records into documents, in their order."""
 
     def __init__(
         self,
         tokenizer_folder: Path | None,
         vocab_size: int,
         options: DataOptions,
-        paired: bool = False,
         closing_stop: Sequence[int] = (),
     ) -> None:
         templates = find_templates(tokenizer_folder, options.chat_template)
         self._jobs = JobMaker(tokenizer_folder, templates, vocab_size, options)
-        self._folder, self._options, self._paired = tokenizer_folder, options, paired
-        self._closing_stop = closing_stop
+        self._folder, self._options, self._closing_stop = tokenizer_folder, options, closing_stop
 
     def __call__(self, records: Iterable[Any]) -> list[dict[str, Any]]:
         """Refuses a record that a file would drop, since the caller counts on a document for it."""
@@ -65,9 +63,7 @@ class RecordTokenizer:
         """The tokenizer's jobs. Each record's weight is added to `weights`."""
         for number, record in enumerate(records):
             try:
-                example = read_example(
-                    without_padding(record), self._options.data_fields, paired=self._paired
-                )
+                example = read_example(without_padding(record), self._options.data_fields)
                 weights.append(example.weight)
                 yield from self._jobs.items(0, number, example)
                 yield from self._jobs.warn(0, number, example.notes)

@@ -24,11 +24,18 @@ from trainer_runtime.data.vocabulary import (
 from trainer_runtime.errors import UserError
 from trainer_runtime.program import Program
 from trainer_runtime.system.terminal_text import printable
-from trainer_runtime.weights.adapter_names import EMBEDDING, HEAD, VOCABULARY, matrix_names, saved_name
+from trainer_runtime.weights.adapter_names import (
+    EMBEDDING,
+    HEAD,
+    HEAD_WEIGHT,
+    VOCABULARY,
+    matrix_names,
+    saved_name,
+)
 from trainer_runtime.weights.hub import SIDE_FILES, model_folder
 
 _LABELS_AT_ONCE = 1 << 22
-_HEAD, _GENERATION_CONFIG = "lm_head.weight", "generation_config.json"
+_GENERATION_CONFIG = "generation_config.json"
 
 
 def find_end_tokens(labels: np.ndarray, folder: Path | None, options: DataOptions) -> tuple[EndToken, ...]:
@@ -92,11 +99,11 @@ def closing_stop(folder: Path | None, options: DataOptions, model: str | Path | 
 
 
 def check_can_learn_to_stop(
-    program: Program, tokens: Sequence[EndToken], folder: Path | None, options: DataOptions, base: Path | None
+    program: Program, tokens: Sequence[EndToken], folder: Path | None, base: Path | None
 ) -> None:
     """Refuses to teach a new end token to a build that leaves that token's row of the head frozen."""
     model, trained = program.model, {tensor.name for tensor in program.trained_tensors}
-    if not (tokens and folder and base) or model.ties.get(_HEAD, _HEAD) in trained:
+    if not (tokens and folder and base) or model.ties.get(HEAD_WEIGHT, HEAD_WEIGHT) in trained:
         return
     new = new_to_the_model(tokens, folder, side_folder(base), with_adapter=bool(model.lora))
     if not model.lora and new:

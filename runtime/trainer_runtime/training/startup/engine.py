@@ -125,7 +125,7 @@ class _Tokenizer:
             new = [
                 token for token in find_end_tokens(labels, folder, options) if token not in self.end_tokens
             ]
-            check_can_learn_to_stop(self._program, new, folder, options, self._source.folder)
+            check_can_learn_to_stop(self._program, new, folder, self._source.folder)
             self.end_tokens, self._is_known[labels] = [*self.end_tokens, *new], True
         return documents
 

@@ -8,7 +8,7 @@ from trainer_runtime.checkpoints.writer import checkpoint_bytes
 from trainer_runtime.data.tokens.token_cache import NO_LABELS
 from trainer_runtime.errors import UserError
 from trainer_runtime.program import Program
-from trainer_runtime.system.terminal_text import format_size
+from trainer_runtime.system.terminal_text import counted, format_size
 from trainer_runtime.training.batches import Progress
 from trainer_runtime.training.logs.console import duration
 from trainer_runtime.training.run import Run
@@ -63,9 +63,7 @@ class Forecast:
         found = []
         total, warmup = self._schedule.total_steps, self._schedule.warmup_steps
         if 0 < total < FEW_UPDATES:
-            found.append(
-                f"The run has only {total} update{'s' * (total > 1)}. {self._advise_on_few_updates()}"
-            )
+            found.append(f"The run has only {counted(total, 'update')}. {self._advise_on_few_updates()}")
         data = self._run.data
         filled = data.distinct_tokens / (data.counts.rows * data.corpus.seq_len)
         if data.corpus.documents_per_row and data.counts.rows > 1 and filled < _WASTEFUL_FILL:

@@ -69,7 +69,7 @@ def prepare_run(program: Program, request: Request) -> Run:
     packing_version = earlier.get("remembered", {}).get("packing_version", _PACKING_VERSION)
     end_tokens = find_end_tokens(corpus.entry.labels, tokenizer, data_options)
     if not (request.from_scratch or has_results):  # a stored run always resumes
-        check_can_learn_to_stop(program, end_tokens, tokenizer, data_options, source.folder)
+        check_can_learn_to_stop(program, end_tokens, tokenizer, source.folder)
     data = pack_rows(corpus, not options.no_shuffle, program.expanded_len, even_ends=packing_version > 1)
     eval_data = pack_rows(held_out, False, program.expanded_len) if held_out else None
     earlier_build = earlier.get("remembered", {}).get("build", {})

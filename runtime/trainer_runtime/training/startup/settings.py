@@ -9,6 +9,7 @@ from pathlib import Path
 from trainer_runtime.checkpoints.weight_sources import side_folder
 from trainer_runtime.errors import UserError
 from trainer_runtime.program import AUX_WEIGHT, Program
+from trainer_runtime.system.flags import flag_for
 from trainer_runtime.training.options import DPO_BETA, DPO_LEARNING_RATE, TrainingOptions
 from trainer_runtime.training.request import Request, stored_accumulation
 from trainer_runtime.weights.layout import CONFIG_FILE
@@ -40,7 +41,7 @@ def check_request(program: Program, request: Request) -> None:
         raise UserError("--eval-data and --eval-fraction each choose the held-out data. Pass only one.")
     for name in ("eval_steps", "evals_per_epoch", "eval_on_start", "keep_best"):
         if getattr(options, name) and not (options.eval_data or options.eval_fraction):
-            flag = f"--{name.replace('_', '-')}"
+            flag = flag_for(name)
             raise UserError(f"{flag} has nothing to evaluate. Add --eval-data FILE or --eval-fraction 0.05.")
 
 
