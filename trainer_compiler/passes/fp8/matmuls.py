@@ -10,7 +10,7 @@ from collections import defaultdict
 from collections.abc import Iterable, Iterator, Sequence
 from dataclasses import replace
 
-from trainer_compiler.ir import Builder, Graph, Node, Operator, Type, Value, require
+from trainer_compiler.ir import Builder, Graph, Node, Operator, Value, require
 from trainer_compiler.ir.graph import Role
 from trainer_compiler.ops.dequantise import Dequantise
 from trainer_compiler.ops.fp8.quantise import Quantise, Transpose
@@ -113,9 +113,6 @@ class _Copies:
         self._gathered: dict[tuple[str, str] | Node, tuple[list[Value], Value]] = {}  # by block and group
         self._producers = sharded.graph.producers
         self._transposed: dict[Value, Value] = {}
-        for group in sharded.groups:
-            if group.policy.dtype == "e4m3" and group.policy.fp8:
-                self.builder.input(group.scale_name, Type("f32", (group.experts,)), "frozen")
 
     def want(self, matmul: Node, factor: str, way: Along) -> None:
         value = matmul.operands[factor]
