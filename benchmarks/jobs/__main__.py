@@ -1,8 +1,8 @@
 """Draws jobs, times them, and ranks them by their distance from a floor: tables, and then a line of JSON.
 
-An update's floor is the model's arithmetic, without recomputation, at the GPU's sustained matmul rate, plus
-one pass of AdamW over its state at the memory's rate. In fp8, every matmul counts at twice that rate. A
-start's floor is the time in which the bf16 weights cross the host's link, plus one update's floor.
+An update's floor is the model's arithmetic, without recomputation, at the GPU's best sustained matmul rate,
+plus one pass of AdamW over its state at the memory's rate. In fp8, every matmul counts at twice that rate.
+A start's floor is the time in which the bf16 weights cross the host's link, plus one update's floor.
 
 Jobs run smallest first, with random weights in a warm page cache. A job's first command builds with an empty
 cache. Those that need more than --most-gpus, or that --time-limit leaves no time for, are listed.

@@ -8,6 +8,7 @@ from trainer_compiler.ir import Node
 from trainer_compiler.ops.matmul.operator import Matmul
 from trainer_compiler.ops.optimizer import AdamW
 from trainer_compiler.plan.plan import Plan
+from trainer_compiler.spec import HardwareSpec
 
 NAMED_PARTS = 3
 THIN = 512  # a matmul with a side shorter than this is an adapter's, a router's or a gate's
@@ -71,8 +72,14 @@ def _floor(plan: Plan, node: Node) -> float:
     if isinstance(operator, AdamW):
         return operator.traffic(node.input_types) / plan.cost.memory_rate
     gain = 2 if plan.job.uses_fp8 and isinstance(operator, Matmul) else 1
-    rate = gain * plan.job.hardware.rates["matmul"].value
+    rate = gain * _best_matmul_rate(plan.job.hardware)
     return 0.0 if node.phase == "recompute" else operator.flops(node.input_types) / rate
+
+
+def _best_matmul_rate(gpu: HardwareSpec) -> float:
+    """The most that any bf16 matmul sustains, by the GPU's spec."""
+    own = (rate for name, rate in gpu.kernel_rates.items() if "matmul" in name and "scaled" not in name)
+    return max(rate.value for rate in (gpu.rates["matmul"], *own))
 
 
 def _part(plan: Plan, node: Node) -> str:
