@@ -19,6 +19,7 @@ from trainer_compiler.cli.build_options import (
 )
 from trainer_compiler.cli.evaluate import evaluate
 from trainer_compiler.cli.report import report
+from trainer_compiler.cli.stand_in import write_stand_in
 from trainer_compiler.cli.train import train
 from trainer_compiler.cli.tune import tune
 from trainer_compiler.emit.installer import command_name
@@ -92,8 +93,13 @@ def _spec_vocabulary(model: str) -> int | None:
 
 
 def _with_tokenizer(model: str) -> str:
-    """The model's name or, for a run or a checkpoint, the folder in it that has the tokenizer."""
-    if not (names_checkpoint(model) and is_local(model)):
+    """The model's name or, for a run or a checkpoint, the folder in it that has the tokenizer.
+
+    Bytes alone cannot show images, so a spec with a vision tower gets a stand-in.
+    """
+    if not names_checkpoint(model):
+        return write_stand_in(model) if load_model(model).vision else model
+    if not is_local(model):
         return model
     return str(side_folder(trained_weights(Path(model).expanduser().absolute())))
 

@@ -7,8 +7,6 @@ import sys
 from collections.abc import Mapping
 from contextlib import suppress
 from dataclasses import fields, replace
-from pathlib import Path
-from tempfile import TemporaryDirectory
 from typing import Any, TypeVar
 
 import click
@@ -69,8 +67,7 @@ def train(source: str | None, **flags: Any) -> None:
                 f"{source} gives a model's sizes, and no weights to start from. Name a Hugging Face folder "
                 "or a hub id in its place or as --model, or pass --from-scratch."
             )
-        folder = Path(ctx.with_resource(TemporaryDirectory()), Path(source).name)
-        request = replace(request, model=str(write_stand_in(source, folder)))
+        request = replace(request, model=write_stand_in(source))
 
     job = job_for_run(source, given_keywords(flags), request, _gathered(api.Hosting, run))
     if run["dry_run"]:

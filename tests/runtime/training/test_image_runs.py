@@ -11,6 +11,7 @@ import pytest
 from tests.support.corpora import chat, say
 from tests.support.engines import open_engine
 from tests.support.photos import photo
+from tests.support.reports import run_compiler
 from tests.support.trainers import assert_same_run, metrics, stopping_after, trainer, write_records
 from tests.support.vision import model_inputs, seeing_model
 from trainer_runtime.errors import UserError
@@ -118,6 +119,14 @@ def test_pairs_with_images_have_transformers_reference(source):
         worse = record | {"messages": [record["messages"][0], say("assistant", "A dog, I think.")]}
         margin = expected_logprobs(source, record).sum() - expected_logprobs(source, worse).sum()
         assert chosen - rejected == pytest.approx(margin, abs=1e-3)
+
+
+def test_a_bundled_name_previews_and_forecasts_images(capsys):
+    _, shown, _ = run_compiler(capsys, "data", "qwen3.5-0.8b", "chats.jsonl")
+    assert "cat.png: 37 x 21 pixels, read as 352 x 224 in 77 tokens" in shown
+    flags = "--layers", 1, "--gpus", "H100", "--data", "chats.jsonl", "--output-dir", "out", "--dry-run"
+    status, forecast, _ = run_compiler(capsys, "train", "qwen3.5-0.8b", *flags)
+    assert not status and "3 distinct images of 77 tokens" in forecast
 
 
 def test_a_package_without_a_tower_names_the_flag(source):
