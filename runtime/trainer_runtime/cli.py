@@ -129,7 +129,7 @@ def train(
         return 128 + interruption.signal
     figures = {"step": result.step, "loss": result.loss, "eval_loss": result.eval_loss}
     if result.best:
-        figures |= {"best_step": result.best.step, "best_eval_loss": result.best.eval_loss}
+        figures |= {f"best_{name}": value for name, value in reversed(result.best._asdict().items())}
     known = {name: value for name, value in figures.items() if value is not None}
     try:
         print_once(json.dumps(known | {"model": str(result.model), "curves": str(request.output.curves)}))

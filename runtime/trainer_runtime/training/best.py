@@ -5,12 +5,27 @@ from __future__ import annotations
 from collections.abc import Iterable
 from typing import NamedTuple
 
+from trainer_runtime.system.json_files import Json
 from trainer_runtime.training.output_folder import OutputFolder
 
 
 class Best(NamedTuple):
     eval_loss: float
     step: int
+
+
+class BestHead(NamedTuple):
+    """The best of a run that trains only the multi-token prediction head."""
+
+    eval_mtp_loss: float
+    step: int
+
+
+def read_best(final: Json | None) -> Best | BestHead | None:
+    """The checkpoint that was exported as the best, from the record of `final/`."""
+    if not (best := final and final["best"]):
+        return None
+    return Best(**best) if "eval_loss" in best else BestHead(**best)
 
 
 def read_scores(output: OutputFolder, held_out: str | None) -> list[tuple[int, float | None]]:

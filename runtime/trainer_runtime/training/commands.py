@@ -18,7 +18,7 @@ from trainer_runtime.system.json_files import Json, read_records
 from trainer_runtime.system.terminal_text import printable
 from trainer_runtime.training import adapting
 from trainer_runtime.training.batches import Progress
-from trainer_runtime.training.best import Best
+from trainer_runtime.training.best import Best, BestHead, read_best
 from trainer_runtime.training.logs import reporters
 from trainer_runtime.training.logs.console import Console
 from trainer_runtime.training.logs.journal import try_drawing_curves
@@ -41,7 +41,7 @@ class Result:
     eval_loss: float | None  # of the last evaluation
     model: Path | None  # final/, or None if a callback paused the run
     checkpoint: Path | None  # the newest
-    best: Best | None  # with `keep_best`, the checkpoint that `model` was made from
+    best: Best | BestHead | None  # with `keep_best`, the checkpoint that `model` was made from
 
 
 class RunFailed(UserError):
@@ -161,5 +161,5 @@ def _result(run: Run) -> Result:
         eval_loss=last.get("eval_loss"),
         model=output.final if output.final.exists() else None,
         checkpoint=output.newest_checkpoint(),
-        best=Best(**final["best"]) if final and final["best"] else None,
+        best=read_best(final),
     )

@@ -13,11 +13,12 @@ from trainer_runtime.checkpoints.loading import load_checkpoint
 from trainer_runtime.checkpoints.manifest import STATE_PARTS, DamagedCheckpoint, Score, write_score
 from trainer_runtime.checkpoints.rank_export import export_from_ranks
 from trainer_runtime.checkpoints.writer import PendingCheckpoint, checkpoint_bytes
+from trainer_runtime.engine.mtp import trains_only_mtp
 from trainer_runtime.hosting.first_rank import SharedError, on_first_rank
 from trainer_runtime.rank import Rank
 from trainer_runtime.system import durable_files
 from trainer_runtime.training.batches import Progress
-from trainer_runtime.training.best import Best, Ranking, read_scores
+from trainer_runtime.training.best import Best, BestHead, Ranking, read_scores
 from trainer_runtime.training.logs.console import Console
 from trainer_runtime.training.run import Run
 from trainer_runtime.training.startup.sequence import StartingPoint
@@ -103,9 +104,11 @@ class Saver:
         saved = self._save_last(progress)
         if self._options.keep_best and self._evaluated and self._evaluated.step == progress.step:
             self._ranking.add(progress.step, self._evaluated.eval_loss)  # the devices hold it, saved or not
-        if best := self._ranking.best:
+        best: Best | BestHead | None = self._ranking.best
+        if best:
+            best = BestHead(*best) if trains_only_mtp(rank.program) else best
             self._console.say(
-                f"Exporting the best checkpoint: step {best.step}, eval_loss {best.eval_loss:.4f}"
+                f"Exporting the best checkpoint: step {best.step}, {best._fields[0]} {best[0]:.4f}"
             )
             if best.step != progress.step:
                 saved = self._load_best(output.checkpoint(best.step))
@@ -158,7 +161,7 @@ class Saver:
             raise SharedError(f"{failure} {error}") from error
         return self._output.final_weights
 
-    def _publish_final(self, step: int, best: Best | None) -> None:
+    def _publish_final(self, step: int, best: Best | BestHead | None) -> None:
         names = sorted([*self._source.side_files, *(file.name for file in self._source.layout.files)])
         final = {"files": names, "step": step, "best": best and best._asdict()}
         self._output.describe(recipe=self._recipe, final=final)

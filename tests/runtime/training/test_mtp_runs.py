@@ -77,11 +77,14 @@ def test_a_run_exports_the_new_head_beside_the_same_model_and_resumes_exactly(tm
 def test_the_head_is_refreshed_alone_and_ranked_by_its_own_loss(tmp_path):
     built = trainer(HYBRID_MIXTURE, "2xcpu", train_mtp=True, train_only="mtp")
     job, out = job_with_head(tmp_path, built, HYBRID_MIXTURE, eval_steps=2, keep_best=True), tmp_path / "out"
-    log = built.run("train", **job).succeeded().stderr
+    result = built.run("train", **job).succeeded()
     assert changed_tensors(job["model"], out / "final") == head_of(job["model"])
     first, *_, last = (it for it in metrics(out) if "eval_loss" in it)
     assert last["eval_loss"] == first["eval_loss"] and last["eval_mtp_loss"] < first["eval_mtp_loss"]
-    assert "best checkpoint: step 4" in log
+    best = {name: it for name, it in result.json.items() if name.startswith("best_")}
+    assert best == {"best_step": 4, "best_eval_mtp_loss": last["eval_mtp_loss"]}
+    for text in (result.stderr, (out / "curves.html").read_text()):
+        assert f"mtp_loss {last['eval_mtp_loss']:.4f}" in text
     assert all(it["grad_norm"] == it["mtp_grad_norm"] > 0 for it in metrics(out) if "loss" in it)
 
 

@@ -17,6 +17,7 @@ from trainer_runtime.data import Corpus, Packing
 from trainer_runtime.system import durable_files
 from trainer_runtime.system.json_files import read_records
 from trainer_runtime.system.terminal_text import listed
+from trainer_runtime.training.best import read_best
 from trainer_runtime.training.logs.history import History, Series
 from trainer_runtime.training.output_folder import OutputFolder
 
@@ -100,7 +101,7 @@ def write_live_curves(output: OutputFolder, model_name: str, history: History) -
 
 def _write(output: OutputFolder, model_name: str, history: History, finished: bool | None) -> None:
     series, steps = history.series, history.steps
-    best = (output.final_record() or {}).get("best")
+    best = read_best(output.final_record())
     speeds = [speed.mean for speed in series["tokens_per_second"].bins]
     figures = {
         "updates": f"{steps:,}",
@@ -109,7 +110,8 @@ def _write(output: OutputFolder, model_name: str, history: History, finished: bo
         "last held-out loss": _last(series["eval_loss"], "{:.4f}"),
         "held-out token accuracy": _last(series["eval_mean_token_accuracy"], "{:.1%}"),
         "held-out exact match": _last(series["eval_exact_match"], "{:.1%}"),
-        "exported: the best": best and f"step {best['step']:,}, loss {best['eval_loss']:.4f}",
+        "exported: the best": best
+        and f"step {best.step:,}, {best._fields[0].removeprefix('eval_')} {best[0]:.4f}",
         "median tokens/s": f"{np.median(speeds):,.0f}" if speeds else None,
         "skipped updates": f"{history.skipped:,}" if history.skipped else None,
     }
@@ -121,7 +123,7 @@ def _write(output: OutputFolder, model_name: str, history: History, finished: bo
         refresh_seconds=REFRESH_SECONDS,
         figures={name: text for name, text in figures.items() if text},
         charts=_charts(series, steps),
-        best_step=best and best["step"],
+        best_step=best and best.step,
         skipped=history.skipped_steps,
         settings=output.remembered().get("data", {}) | _settings_in_use(output),
     )
