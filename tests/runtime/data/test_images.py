@@ -221,6 +221,17 @@ def test_every_form_gives_the_same_document(read, model, tmp_path):
     assert load(source, model).fingerprint == expected
 
 
+def test_only_an_unread_image_is_refused_and_its_remedies_work(read, model, tmp_path):
+    path = tmp_path / "photos.parquet"
+    record = asking("What?", sound=b"RIFF\0\0\0\0WAVE", photo={"bytes": CAT, "path": None})
+    pyarrow.parquet.write_table(pyarrow.Table.from_pylist([record]), path)
+    with pytest.raises(UserError, match=r"field\.images=photo"):
+        load(path, model)
+    assert load(f"{path},field.images=photo", model).images
+    assert not load(path, model, data_fields="messages").images
+    assert not read([asking("<img>cat.png</img>", images=[]), asking("What?", cover="cat.png")]).images
+
+
 @pytest.mark.parametrize(
     "column",
     [
@@ -287,6 +298,11 @@ BAD = [
     (asking("<image>", images=[]), "0 images and 1 placeholder"),
     (asking([SLOT]), "0 images and 1 placeholder"),
     (asking("<image>", image_path="cat.png"), "field.images=image_path"),
+    (asking("Is <image 1> a cat?", image_1="cat.tif"), "field.images=image_1"),
+    (asking("What?", photo=data_uri(CAT)), "field.images=photo"),
+    ({"prompt": "<image>What?", "completion": "A cat.", "photo": "cat.png"}, "field.images=photo"),
+    (asking("Picture 1: <img>cat.png</img>What?"), "in <img> tags"),
+    (chat(say("user", "Draw."), say("assistant", "<image>"), images=["cat.png"]), "an assistant's turn"),
     (about("cat.png", words="\ufdd1"), "each of its images once"),
     (asking("<video>", videos=["cat.mp4"]), "'videos' content"),
     (asking([{"type": "video", "video": "cat.mp4"}]), "'video' content"),

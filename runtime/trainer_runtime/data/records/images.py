@@ -6,17 +6,22 @@ from typing import Any
 
 from trainer_runtime.data.escapes import strings_in
 from trainer_runtime.data.problems import BadRecord
-from trainer_runtime.data.records.kinds import Chat, Example, Pair, Tokenized
-from trainer_runtime.data.records.media import ImageSource, count_mismatch
+from trainer_runtime.data.records.kinds import Chat, Completion, Example, Pair, Tokenized
+from trainer_runtime.data.records.media import ImageSource, count_mismatch, is_embedded_image
 from trainer_runtime.data.records.messages import IMAGES, Message, with_placeholders_marked
 from trainer_runtime.system.terminal_text import printable, quoted
 
-_AN_IMAGE = re.compile(r"\.(jpe?g|png|webp)$|^data:image/", re.IGNORECASE)
+_SUFFIX = r"\.(jpe?g|png|webp|gif|bmp|tiff?|avif)"
+_FILE_NAME = re.compile(f"{_SUFFIX}$", re.IGNORECASE)
+_INLINE_PATH = re.compile(f"<img>[^<>]*{_SUFFIX}</img>", re.IGNORECASE)  # as Qwen-VL and ms-swift write one
+_ANY_PLACEHOLDER = re.compile(r"<image([ _]?\d+)?>")
 _NO_IMAGE = "with '<image>' in a prompt and no 'images', so it is kept as text"
 
 
 def with_images(example: Example, images: list[ImageSource] | None, unused: dict[str, Any]) -> Example:
     """The example with the record's images. `unused` are the record's fields that were not read."""
+    if images is None and isinstance(example, Completion):
+        _refuse_unread_images([example.prompt], unused)
     if isinstance(example, Chat):
         return _chat_with(example, images, unused)
     if isinstance(example, Pair) and isinstance(example.chosen, Chat) and isinstance(example.rejected, Chat):
@@ -45,6 +50,11 @@ def _chat_with(chat: Chat, images: list[ImageSource] | None, unused: dict[str, A
         messages = [it if it["role"] == "assistant" else with_placeholders_marked(it) for it in messages]
         first = next((at for at, it in enumerate(messages) if it["role"] == "user"), None)
         if first is not None and not any(IMAGES in it for it in messages):  # as in TRL and ms-swift
+            if images and any("<image>" in it["content"] for it in messages):
+                raise BadRecord(
+                    "its only '<image>' is in an assistant's turn",
+                    "Put one in a user's message for each image.",
+                )
             messages[first] = with_placeholders_marked(messages[first], leading=len(images))
     given = [source for it in messages for source in it.get(IMAGES, ())]
     if images and given == images:  # the record repeats what its parts say
@@ -60,14 +70,26 @@ def _chat_with(chat: Chat, images: list[ImageSource] | None, unused: dict[str, A
 
 
 def _without_images(chat: Chat, unused: dict[str, Any]) -> Chat:
-    if not any(it["role"] == "user" and "<image>" in it["content"] for it in chat.messages):
-        return chat
-    if name := next(
-        (name for name, it in unused.items() if any(map(_AN_IMAGE.search, strings_in(it)))), None
-    ):
+    prompts = [it["content"] for it in chat.messages if it["role"] == "user"]
+    _refuse_unread_images(prompts, unused)
+    return replace(chat, notes=(*chat.notes, _NO_IMAGE)) if any("<image>" in it for it in prompts) else chat
+
+
+def _refuse_unread_images(prompts: list[str], unused: dict[str, Any]) -> None:
+    """Refuses a record that would teach the model to answer about an image that it is not shown."""
+    if tag := next(filter(None, map(_INLINE_PATH.search, prompts)), None):
         raise BadRecord(
-            f"it has '<image>' and no 'images', but has {quoted(name)}",
-            f"If that is its image, add ,field.images={printable(name)} to the name of the data. If not, "
-            "name the fields to read with --data-fields.",
+            "it names an image in <img> tags",
+            f"Write <image> in place of {quoted(tag[0])}, and put the path in 'images'. "
+            'If it is meant as text, add "images": [].',
         )
-    return replace(chat, notes=(*chat.notes, _NO_IMAGE))
+    has_placeholder = any(map(_ANY_PLACEHOLDER.search, prompts))
+    for name, value in unused.items():
+        if any(
+            is_embedded_image(it) or (has_placeholder and _FILE_NAME.search(it)) for it in strings_in(value)
+        ):
+            raise BadRecord(
+                f"it has no 'images', but has an image in {quoted(name)}",
+                f"To train on that, add ,field.images={printable(name)} to the name of the data. If not, "
+                "name the fields to read with --data-fields.",
+            )

@@ -19,6 +19,7 @@ IMAGE_FIELDS = ("images", "image", "image_url")
 _OTHER_FIELDS = ("video", "videos", "video_url", "audio", "audios")
 _DATA_URI = re.compile(r"data:([^,]*);base64,", re.IGNORECASE)
 _BASE64_FILE = re.compile(r"(/9j/|iVBORw0KGgo|R0lGOD|UklGR)[\w+/=\s-]{24,}")  # JPEG, PNG, GIF and WebP
+_SIGNATURE = re.compile(rb"\xff\xd8\xff|\x89PNG|GIF8[79]a|RIFF.{4}WEBP", re.DOTALL)
 _FILE_URI = re.compile(r"file://(localhost)?(?=/)", re.IGNORECASE)
 _URL = re.compile(r"[a-z][a-z0-9+.-]+://", re.IGNORECASE)
 
@@ -70,6 +71,13 @@ def take_image_of_part(part: dict[str, Any]) -> ImageSource | None:
     if value := take(given, *names[:5]):
         return read_image(value)
     return read_image(given) if any(given.values()) else None
+
+
+def is_embedded_image(text: str) -> bool:
+    """Whether a string of a record is the contents of an image, in one of the usual formats."""
+    if isinstance(text, Binary):
+        return bool(_SIGNATURE.match(text.contents))
+    return text.startswith(("data:image/", "/9j/4", "iVBORw0KGgo"))  # or a JPEG or a PNG in base64
 
 
 def read_image(value: Any) -> ImageSource:
