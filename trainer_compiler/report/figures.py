@@ -71,6 +71,10 @@ def figures(
         "published": published,
         "weights": weight_rows(program),
         "fp8": fp8_rows(spans),
+        "tower_passes": [
+            {"tokens": it.tokens, "seconds": it.predicted_seconds}
+            for it in (program.tower.passes if program.tower else ())
+        ],
         "step_parts": parts,
         "with_longer_row": longer_row(plan, parts),
         "memory_at_peak": memory_at_peak(plan),

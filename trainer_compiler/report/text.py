@@ -20,6 +20,7 @@ def render_text(report: Report) -> str:
             f"{duration(report['predicted_step_seconds'])} a step, "
             f"{report['predicted_tokens_per_second']:,.0f} tokens/s, {report['predicted_mfu']:.1%} MFU"
         ],
+        "Images": wording.images(report) if report["tower_passes"] else [],
         "Published": wording.published(report) if report["published"] else [],
         "Measured": _measured(report) if "measured" in report else [],
         "Weights": wording.weights(report) if report["trained_parameters"] != report["parameters"] else [],

@@ -13,7 +13,7 @@ def upgrade(report: Report) -> Report:
     job = {"expanded_len": report["job"]["seq_len"], "context_parallel": 1, "lora_r": None}
     job |= {"shards_frozen": False, "usual_host_memory": USUAL_HOST_BYTES}
     added = {"trained_parameters": report["parameters"], "host_state_bytes": 0, "weights": [], "fp8": []}
-    added |= {"with_longer_row": None, "host_frozen_bytes": 0, "has_tradeoffs": True}
+    added |= {"with_longer_row": None, "host_frozen_bytes": 0, "has_tradeoffs": True, "tower_passes": []}
     (memory_rate,) = (row["value"] for row in report["rates"] if row["name"] == "memory")
     kept = {key: value for key, value in report.items() if key != "cut_short"}  # nothing reads it
     return _with_defaults(kept, added) | {

@@ -12,6 +12,7 @@ from trainer_compiler.report import Report, Row
 from trainer_runtime.system.terminal_text import format_size as size
 
 CHOICES = {"keep": "kept", "recompute": "recomputed", "park": "offloaded"}
+USUAL_IMAGE_TOKENS = 1024
 ROLES = {"adapter": "Adapters", "trained": "Trained", "frozen": "Frozen"}
 KIND_MEANINGS = {
     "state": "master weights and moments",
@@ -61,6 +62,19 @@ def part_name(part: str) -> str:
 def peak_rate(report: Report) -> str:
     """The rate of one GPU that an MFU of 100% stands for."""
     return rate(report["model_flops"] / report["predicted_step_seconds"] / report["predicted_mfu"], "FLOP/s")
+
+
+def images(report: Report) -> list[str]:
+    """Says what the vision tower adds to the predicted step, which is that of text."""
+    job, passes = report["job"], report["tower_passes"]
+    usual = min(passes, key=lambda it: abs(it["tokens"] - USUAL_IMAGE_TOKENS))
+    tokens = job["accumulation_steps"] * job["seq_len"] / job["context_parallel"]
+    added = usual["seconds"] * tokens / usual["tokens"]
+    return [
+        f"The predicted step is for text. The vision tower takes {duration(usual['seconds'])} for an image "
+        f"of {usual['tokens']:,} tokens, so rows that are full of those add {duration(added)} "
+        f"({added / report['predicted_step_seconds']:.1%})."
+    ]
 
 
 def weights(report: Report) -> list[str]:

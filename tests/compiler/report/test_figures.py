@@ -9,7 +9,8 @@ import pytest
 from tests.support.reports import compile_report
 from trainer_compiler.ops.launch.implementation import CANDIDATES, Implementation
 from trainer_compiler.ops.norm import RmsNorm
-from trainer_compiler.report.forms import render_json
+from trainer_compiler.report import wording
+from trainer_compiler.report.forms import FORMS, render_json
 from trainer_compiler.report.text import render_text
 from trainer_runtime.program import Compute, Launch, Transfer
 
@@ -196,3 +197,12 @@ def test_a_report_tells_adapters_from_the_frozen_base():
 def test_a_report_names_the_modules_that_are_adapted_frozen_or_trained(flags, sentence):
     _, report = compile_report("tiny-hybrid", "cpu", seq_len=32, **flags)
     assert sentence in " ".join(render_text(report).split())
+
+
+def test_a_build_with_images_says_what_the_tower_adds_to_the_step():
+    _, report = compile_report(
+        "qwen3.5-0.8b", "H100", layers=1, seq_len=2048, images=True, with_tradeoffs=False
+    )
+    (seconds,) = (it["seconds"] for it in report["tower_passes"] if it["tokens"] == 1024)
+    for form in ("text", "html"):
+        assert f"full of those add {wording.duration(2 * seconds)}" in " ".join(FORMS[form](report).split())
