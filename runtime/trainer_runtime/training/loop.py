@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import math
 import signal
 import time
 from contextlib import ExitStack
@@ -205,8 +206,8 @@ class Loop:
         self._console.say("  ".join([f"step {step}", *shown]))
         self._call_back("evaluation", record)
         # A frozen model's own loss cannot tell one checkpoint from another.
-        ranking = figures.get("eval_mtp_loss") if self._trains_only_mtp else None
-        return self._saver.note_evaluation(step, figures["eval_loss"] if ranking is None else ranking)
+        ranked_by = "eval_mtp_loss" if self._trains_only_mtp else "eval_loss"
+        return self._saver.note_evaluation(step, figures.get(ranked_by, math.nan))
 
     def _stop(self, number: int | None) -> Ending:
         """Saves and stops, for the signal `number`, or for None because a callback has paused the run."""
