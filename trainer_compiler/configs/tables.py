@@ -167,9 +167,8 @@ TRL = (
 TRL_DPO = (
     Rule(NEEDLESS, "precompute_ref_log_probs precompute_ref_batch_size", _REFERENCE),
     Rule(NEEDLESS, "disable_dropout", "DPO has no dropout here."),
-    Rule(
-        IDLE, "f_alpha_divergence_coef discopop_tau ref_model_mixup_alpha ref_model_sync_steps"
-    ),  # go with others
+    # These only tune keys that are refused.
+    Rule(IDLE, "f_alpha_divergence_coef discopop_tau ref_model_mixup_alpha ref_model_sync_steps"),
     Rule(DIFFERENT, "max_prompt_length", "As in TRL 1.21, only max_length cuts a pair."),
     Rule(REFUSED, "label_smoothing use_weighting", _PLAIN_DPO),
     Rule(REFUSED, "ld_alpha loss_weights", _PLAIN_DPO, unless="1 1.0"),

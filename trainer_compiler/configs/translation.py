@@ -148,7 +148,7 @@ class Translation:
         self.give(flag, before.value + values, before.key if before.key == key else f"{before.key}, {key}")
 
     def rename(self, **flags: str) -> None:
-        """Each argument is a key whose value is that of a flag."""
+        """Gives each key that is named, if the file has it, to the flag that is its argument."""
         for key, flag in flags.items():
             if key in self.unread:
                 self.give(flag, self.take(key), key)

@@ -1,5 +1,6 @@
-"""A model's RoPE frequencies. They are rounded to float32 where transformers rounds them, because the last
-bit shows at long positions.
+"""A model's RoPE frequencies.
+
+They are rounded to float32 where transformers rounds them, because the last bit shows at long positions.
 """
 
 from __future__ import annotations
@@ -15,7 +16,7 @@ from trainer_compiler.spec.tower import TowerSpec
 
 
 def rope_table(spec: ModelSpec, tower: TowerSpec | None = None) -> RopeTable:
-    """The language model's. With a tower it is M-RoPE's: time, row and column take turns at the pairs."""
+    """The language model's RoPE. With a tower it is M-RoPE: time, row and column take turns at the pairs."""
     scaling, frequencies = spec.rope_scaling, rope_frequencies(spec)
     scale = scaling.attention_factor if isinstance(scaling, YarnScaling) else 1.0
     if tower is None:
@@ -25,7 +26,7 @@ def rope_table(spec: ModelSpec, tower: TowerSpec | None = None) -> RopeTable:
 
 
 def patch_rope_table(tower: TowerSpec) -> RopeTable:
-    """The tower's own. The first half of a head's pairs turn by a patch's row, and the rest by its column."""
+    """The tower's RoPE. Half of a head's pairs turn by a patch's row, and then the rest by its column."""
     frequencies = tuple(map(float, 1 / _periods(tower.rope_theta, tower.head_dim // 2)))
     return RopeTable(2 * frequencies, axes=tuple(axis for axis in (0, 1) for _ in frequencies))
 

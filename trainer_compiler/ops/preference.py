@@ -78,7 +78,7 @@ class PairLossGrad(_OverPairs, name="pair_loss_grad"):
 
 
 class _Pair(NamedTuple):
-    """Each array has the chosen answer's figure, and then the rejected one's."""
+    """One pair's figures. Each array has the chosen answer's, and then the rejected one's."""
 
     slot: int
     answers: list[slice]

@@ -129,7 +129,7 @@ def _changed(planner: Planner, change: Change) -> Planner:
 
 
 def _least_bytes(planner: Planner) -> float:
-    """By the solver's estimate, unless the state alone is too much. Infinite if no budget would do."""
+    """The least GPU memory, by the solver's estimate or the state alone. Infinite if no budget would do."""
     if (state := planner.estimator.least_state_bytes(planner.job.host_memory)) > planner.job.memory_budget:
         return state
     with suppress(UserError):  # no kernel takes the new sizes or precision
@@ -139,13 +139,16 @@ def _least_bytes(planner: Planner) -> float:
 
 
 def _bytes_per_token(planner: Planner) -> float:
-    """If all but the state grew with the row."""
+    """The memory that each token of a row takes, if all but the state grew with the row."""
     job = planner.job
     return (_least_bytes(planner) - planner.estimator.least_state_bytes(job.host_memory)) / job.seq_len
 
 
 def _shared_rows(job: JobSpec) -> Iterator[Change]:
-    """A row beyond the model's usual length may also take a whole node."""
+    """Higher degrees of context parallelism.
+
+    A row beyond the model's usual length may also take a whole node.
+    """
     gpu = job.hardware
     if job.objective == "dpo":
         return
@@ -161,7 +164,7 @@ def _shared_rows(job: JobSpec) -> Iterator[Change]:
 
 
 def _more_host_memory(job: JobSpec) -> Iterator[Change]:
-    """Each is about 3% more than the one before, up to a usual node's or to room for a frozen model."""
+    """Amounts of host memory in steps of 3%, up to a usual node's or to room for a frozen model."""
     if job.hardware.is_cpu:
         return
     model = define_trainable(job)
@@ -179,13 +182,13 @@ def _plain(flags: str, field: str, value: Any) -> Remedy:
 
 
 def _bf16(job: JobSpec) -> Iterator[Change]:
-    """It halves fp32's activations, and spares fp8's copies."""
+    """A change to bf16, which halves fp32's activations, and spares fp8's copies."""
     if job.precision == "fp32" or (job.uses_fp8 and not job.has_fp8_base):
         yield Change("--precision bf16", {"precision": "bf16"})
 
 
 def _fp8(job: JobSpec) -> Iterator[Change]:
-    """It halves the gathered weights and, if that is too little, the frozen base of adapters."""
+    """A change to fp8, which halves the gathered weights, and then one that halves an adapter's base too."""
     if job.hardware.is_cpu or job.hardware.capability < FIRST_WITH_FP8:
         return
     if flags := ["--precision fp8"] * (job.precision != "fp8"):
@@ -195,7 +198,7 @@ def _fp8(job: JobSpec) -> Iterator[Change]:
 
 
 def _shorter_rows(job: JobSpec) -> Iterator[Change]:
-    """Each is about a sixteenth shorter than the one before."""
+    """Shorter rows, each by about a sixteenth of the one before."""
     tokens = job.seq_len * 31 // 32
     while tokens := tokens - tokens % ((256 if tokens >= _SHORT_ROW else 16) * job.context_parallel):
         yield Change(f"--seq-len {tokens}", {"seq_len": tokens})
@@ -210,7 +213,7 @@ def _adapters(job: JobSpec) -> Iterator[Change]:
 
 
 def _more_gpus(job: JobSpec) -> Iterator[Change]:
-    """Any number within a node, and then whole nodes."""
+    """More GPUs: any number within a node, and then whole nodes."""
     node = job.hardware.gpus_per_node
     for ranks in () if job.hardware.is_cpu else range(job.ranks + 1, _MOST_ADVISED_RANKS + 1):
         if ranks % job.context_parallel == 0 and (ranks <= node or ranks % node == 0):

@@ -54,7 +54,7 @@ def timing_key(implementation: Implementation[Any]) -> str:
 
 
 def timing_key_of(operator: Operator, tier: str, types: str) -> str:
-    """Uses only what Programs store, less attributes at their defaults, so that it outlives a refactor."""
+    """Names a timing by what Programs store, less default attributes, so that it outlives a refactor."""
     return f"{operator.name}.{tier} {json.dumps(_unusual(operator), sort_keys=True)} {types}"
 
 
@@ -75,7 +75,7 @@ def link_among(neighbours: int, job: JobSpec) -> str:
 
 
 def warn_of_unknown_rates(gpu: HardwareSpec) -> None:
-    """Not an error, because a spec may name a kernel of another release."""
+    """Warns of rates that name no kernel. It is no error, as a spec may be for another release."""
     known = {
         f"{name}.{k.tier}"
         for operator, kinds in CANDIDATES.items()
@@ -122,7 +122,7 @@ class CostModel:
         return _traffic(node.operator, node.input_types) / self.memory_rate
 
     def is_bound_by_arithmetic(self, node: Node) -> bool:
-        """Other kernels still fill the memory's bandwidth from fewer multiprocessors."""
+        """Whether it slows down on fewer multiprocessors. Other kernels still fill the memory's bandwidth."""
         return _flops(node.operator, node.input_types) > 0
 
     def candidates(self, node: Node) -> list[Implementation[Any]]:

@@ -12,7 +12,7 @@ from markupsafe import Markup, escape
 
 from trainer_compiler.assets import TEMPLATES
 from trainer_compiler.report import Report, Row, wording
-from trainer_runtime.system.terminal_text import printable
+from trainer_runtime.system.terminal_text import counted, printable
 
 CHARTED = ("predicted_step_seconds", "predicted_tokens_per_second", "peak_bytes", "host_bytes", "job")
 CHARTED_TABLES = ("timeline", "buffers")
@@ -50,7 +50,7 @@ def _environment() -> jinja2.Environment:
         keep_trailing_newline=True,
     )
     environment.policies["json.dumps_kwargs"] = {"separators": (",", ":")}
-    environment.globals |= {"wording": wording}
+    environment.globals |= {"wording": wording, "counted": counted}
     environment.filters |= {
         "size": wording.size,
         "duration": wording.duration,

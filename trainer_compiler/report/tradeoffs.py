@@ -46,7 +46,7 @@ def tradeoffs(plan: Plan, also_at: Iterable[int] = ()) -> Report:
 
 
 def _own_curve(plan: Plan, also_at: Iterable[int]) -> list[Row]:
-    """With the job's own host memory. A budget that buys nothing over a smaller one is left out."""
+    """The curve at the job's own host memory, without budgets that buy nothing over a smaller one."""
     job, host = plan.job, plan.job.host_memory
     low, high = _least_budget(plan, host), max(job.hardware.default_budget(job.ranks), job.memory_budget)
     if roomy := _estimate(plan, high, host):
@@ -65,7 +65,7 @@ def _own_curve(plan: Plan, also_at: Iterable[int]) -> list[Row]:
 
 
 def _curve_above(plan: Plan, own: list[Row], host: int) -> list[Row]:
-    """With more host memory, from its least budget for as long as that helps."""
+    """The curve with more host memory, from its least budget for as long as that helps."""
     low = _least_budget(plan, host)
     points = [_point(plan, low, host)] if own and low < 0.98 * own[0]["memory_budget"] else []
     for without in own:

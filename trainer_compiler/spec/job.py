@@ -125,9 +125,8 @@ class JobSpec:
     @property
     def has_fp8_base(self) -> bool:
         """Whether the layers' frozen matrices are rounded to E4M3 as they are loaded, for evaluation too."""
-        return (
-            self.base_precision == "fp8" and self.model.unquantised is None
-        )  # an FP8 checkpoint's stay exact
+        is_fp8_checkpoint = self.model.unquantised is not None  # whose matrices stay exact
+        return self.base_precision == "fp8" and not is_fp8_checkpoint
 
     @property
     def gpus(self) -> str:
@@ -289,7 +288,7 @@ def _check_objective(objective: Objective, targets_per_token: int, context_paral
 
 
 def _usual_row(model: ModelSpec, degree: int) -> int:
-    """The model's, less what would keep the ranks' parts from being equal in any precision."""
+    """The model's default row, less what would keep the ranks' parts from being equal in any precision."""
     multiple = _FP8_MULTIPLE * degree
     return (
         model.seq_len - model.seq_len % multiple

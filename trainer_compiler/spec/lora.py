@@ -22,7 +22,7 @@ _MOST_GROWTH = 4
 
 @dataclass(frozen=True)
 class LoraOptions:
-    """All but the rank. Each field is a keyword of `make_job`, with `lora_` before it."""
+    """An adapter's settings but for its rank. Each is a keyword of `make_job`, with `lora_` before it."""
 
     target_modules: tuple[str, ...] = ()  # none stands for the default ones
     dropout: float = 0.0

@@ -39,6 +39,7 @@ def bundled_models() -> list[str]:
 
 
 def load_model(name: str | os.PathLike[str], add_tokens: Sequence[str] = ()) -> ModelSpec:
+    """Reads the model that `name` stands for, with room in its vocabulary for `add_tokens`."""
     name = os.fspath(name)
     spec = _find_model(name)
     if isinstance(add_tokens, str) or not all(token.strip() for token in add_tokens):

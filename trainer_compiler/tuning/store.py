@@ -28,9 +28,7 @@ FORMAT_VERSION = 2
 class Tuning:
     timings: Mapping[str, float] = field(default_factory=dict)  # seconds, by `timing_key`
     algorithms: Mapping[str, int] = field(default_factory=dict)  # cuBLASLt's candidates, by `choice_key`
-    headers: Mapping[str, Sequence[str]] = field(
-        default_factory=dict
-    )  # that each new timing's kernels are in
+    headers: Mapping[str, Sequence[str]] = field(default_factory=dict)  # of each new timing's kernels
 
 
 UNTUNED = Tuning()

@@ -37,7 +37,7 @@ def with_images(row: Row, program: Program) -> Row:
 
 
 def _images(tower: Tower) -> tuple[RowImage, ...]:
-    """Those that fit the smallest pass, and whose patches all lie within a trial's window."""
+    """The images that fit the smallest pass, and whose patches all lie within a trial's window."""
     room = min(tower.passes[0].tokens, TRIAL_TOKENS // tower.merge_size**2)
     random, side = np.random.default_rng(0), tower.merge_size * tower.patch_size
     images, start = [], 0

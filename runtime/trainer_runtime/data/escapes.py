@@ -14,7 +14,7 @@ from trainer_runtime.data.tokenizer import ALIAS_MARK, Tokenizer, alias_of
 
 
 class Escapes:
-    """For text in which special tokens, and the `markers` too, may have been escaped."""
+    """Tokenizes text in which special tokens, and the `markers` too, may have been escaped."""
 
     def __init__(self, tokenizer: Tokenizer, markers: Collection[str] = ()) -> None:
         self._plain, self._spellings = tokenizer, tokenizer.special_spellings.union(markers)

@@ -92,7 +92,7 @@ def unweighted(length: int, width: int) -> np.ndarray:
 
 
 def empty_row(seq_len: int) -> Row:
-    """Only padding: documents of one token each, without targets."""
+    """A row of padding: documents of one token each, without targets."""
     positions = np.arange(seq_len, dtype=np.int32)
     targets = np.full(seq_len, NO_TARGET, np.int32)
     return Row(np.zeros(seq_len, np.int32), targets, np.stack([positions, positions + 1]), 0, 0, ())

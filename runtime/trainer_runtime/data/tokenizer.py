@@ -99,7 +99,7 @@ class Tokenizer:
     def encode_with_spans(
         self, texts: Sequence[str], spans: Sequence[Sequence[CharacterRange]]
     ) -> list[tuple[np.ndarray, list[CharacterRange]]]:
-        """Also turns each text's spans of characters into the spans of the tokens that overlap them."""
+        """Encodes texts, and turns their spans of characters into those of the tokens that overlap them."""
         return [
             (ids, [(len(text[:start].encode()), len(text[:end].encode())) for start, end in its_spans])
             for text, ids, its_spans in zip(texts, self.encode(texts), spans, strict=True)

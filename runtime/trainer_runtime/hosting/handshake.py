@@ -18,8 +18,9 @@ _RANK_BYTES = 4
 
 
 class Handshake:
-    """Each side answers the other's random challenge with an HMAC, so the secret never crosses the network.
+    """Proves to two ranks that they belong to one job.
 
+    Each side answers the other's random challenge with an HMAC, so the secret never crosses the network.
     `source` is the run's folder, in which rank 0 writes a new secret, or for a command that has no folder,
     the fingerprint of its work.
     """

@@ -20,7 +20,7 @@ _SYNC_BYTES = 1 << 30
 
 
 def no_heartbeat() -> None:
-    """For work that no watchdog watches."""
+    """Does nothing, for work that no watchdog watches."""
 
 
 def unfinished(path: Path) -> Path:

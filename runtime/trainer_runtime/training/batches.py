@@ -44,7 +44,7 @@ class BatchOrder:
         accumulation: int,
         context_ranks: int = 1,
     ) -> None:
-        """Each run of `context_ranks` neighbours takes the same rows."""
+        """Deals rows to `ranks`, of which each run of `context_ranks` neighbours takes the same ones."""
         self._packing, self._options = packing, options
         self._rows_at_once, self._context_ranks = ranks // context_ranks, context_ranks
         self.rows = packing.counts.rows

@@ -105,7 +105,7 @@ def runs_into(shard: Tensor, tensor: CheckpointTensor, shard_index: int) -> Iter
 def held_runs(
     tensor: CheckpointTensor, shard_size: int, rank_index: int, longest: int
 ) -> Iterator[tuple[int, int, int]]:
-    """(position in the tensor, start in the shard, stop in the shard), in the tensor's order."""
+    """A rank's runs of a tensor, in its order: (position in it, start in the shard, stop in the shard)."""
     for piece in sorted(tensor.pieces, key=lambda piece: piece.tensor_start):
         first = piece.group_start - rank_index * shard_size
         end = min(first + piece.length, shard_size)

@@ -172,7 +172,7 @@ class CudnnAttentionGrad(CudnnPass[AttentionGrad]):
         return PortableAttentionGrad(operator, self.inputs, self.target, longest_document=longest)
 
     def library_bytes(self, part: Sizes) -> int:
-        """In fp32 and for each query head: dq, dk and dv before they are summed, and out . dout."""
+        """Adds room for each query head's dq, dk and dv before they are summed, and out . dout, in fp32."""
         return part.tokens * part.query_heads * (3 * part.head_dim + 1) * ITEM_BYTES["f32"] + SPARE_BYTES
 
     def obstacle(self) -> str | None:

@@ -27,7 +27,7 @@ _HEADER = "sm90/attention_fp8.cuh"
 
 @dataclass(frozen=True)
 class Fp8AttentionGrad(AttentionGrad, name="fp8_attention_grad"):
-    """The same, but dq and dk are sums of E5M2 score gradients times E4M3 keys and queries.
+    """`AttentionGrad`, with dq and dk as sums of E5M2 score gradients times E4M3 keys and queries.
 
     A softmax weight may be anywhere from 1 to a millionth, which E4M3's range cannot hold. Each query has a
     scale that no gradient of its scores can exceed, and each key head has one for its keys and its queries.
@@ -51,7 +51,7 @@ class Fp8AttentionGrad(AttentionGrad, name="fp8_attention_grad"):
 class _Fp8Chunking(Chunking):
     @property
     def buffers(self) -> tuple[Type, ...]:
-        """Then, for the heads of a pass: their scales, each query's inverse scale, q.T and k.T."""
+        """Adds, for the heads of a pass, their scales, each query's inverse scale, q.T and k.T."""
         dscores, *others = super().buffers
         tokens, query_heads = len(self.widths) * TILE, self.key_heads * self.sizes.group
         return (

@@ -20,7 +20,7 @@ _STORED = 0, 2, 4, 1, 3, 5
 
 
 def compressed(gate_up: np.ndarray) -> np.ndarray:
-    """In the order of a matmul's epilogue."""
+    """Compresses gate_up, with its bytes in the order in which a matmul's epilogue holds the values."""
     rows, width = gate_up.shape
     return compressed_in_order(gate_up.reshape(rows, 2, -1, 8, 4, 2).transpose(_STORED).reshape(rows, width))
 
@@ -31,7 +31,7 @@ def decompressed(stored: np.ndarray) -> np.ndarray:
 
 
 def compressed_in_order(values: np.ndarray) -> np.ndarray:
-    """Neighbouring values form a group, and each byte lies where its value did."""
+    """Compresses groups of neighbouring values. Each byte lies where its value did."""
     groups = values.reshape(-1, GROUP)
     steps = rounded(np.abs(groups).max(1, keepdims=True) / _LARGEST + 2.0**-126, "bf16").astype(np.float32)
     with np.errstate(invalid="ignore"):  # a value that is not finite lives on in the step

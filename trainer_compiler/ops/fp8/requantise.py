@@ -41,9 +41,8 @@ class Requantise(Operator, name="requantise"):
         (wide,) = Dequantise("f32").reference([values.astype(np.float32), blocks.astype(np.float32)])
         bounds = np.abs(blocks).reshape(self.experts, -1).max(axis=1) * _ABOVE_ANY_E4M3
         scales = (scale_for(bounds) * stretch(settings, seed, self.salt)).astype(np.float32)
-        return rounded(wide.reshape(self.experts, -1) * (1 / scales[:, None]), "e4m3").reshape(
-            wide.shape
-        ), scales
+        by_expert = rounded(wide.reshape(self.experts, -1) * (1 / scales[:, None]), "e4m3")
+        return by_expert.reshape(wide.shape), scales
 
     def trial_window(
         self, inputs: Sequence[Tensor], outputs: Sequence[Tensor], first_tokens: FirstTokens

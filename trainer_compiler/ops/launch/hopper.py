@@ -17,7 +17,7 @@ def hopper_obstacle(target: Target) -> str | None:
 
 
 def tile_map(matrix: Tensor, rows: int, columns: int) -> TensorMap:
-    """For copies between `matrix` and `rows` rows of a `SharedTile` that is `columns` wide."""
+    """A tensor map for copies between `matrix` and `rows` rows of a `SharedTile` that is `columns` wide."""
     item = ITEM_BYTES[matrix.dtype]
     aligned = matrix.offset % TMA_ALIGNMENT == matrix.pitch_bytes % TMA_ALIGNMENT == 0
     require(aligned, f"TMA needs rows that start on {TMA_ALIGNMENT} bytes, not {matrix}")
@@ -26,5 +26,5 @@ def tile_map(matrix: Tensor, rows: int, columns: int) -> TensorMap:
 
 
 def staging_map(matrix: Tensor) -> TensorMap:
-    """For a matmul epilogue's reads or writes of `matrix`."""
+    """A tensor map for a matmul epilogue's reads or writes of `matrix`."""
     return tile_map(matrix, STAGING_ROWS, STAGING_BYTES // ITEM_BYTES[matrix.dtype])

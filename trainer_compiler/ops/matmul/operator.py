@@ -145,7 +145,7 @@ class Matmul(Operator, name="matmul"):
         return {self.operands.index(name): values for name, values in indices.items()}
 
     def traffic(self, inputs: Sequence[Type]) -> int:
-        """Unless they are few, gathered tokens have left the cache before another group takes them."""
+        """The bytes that it moves. Gathered tokens count for each group, unless the cache holds them all."""
         name = self.grouping.gathered if self.grouping else None
         tokens = self.named(inputs)[name].nbytes if name else 0
         again = self._of_one_group(inputs)[name].nbytes - tokens if name and tokens > _CACHED_BYTES else 0

@@ -65,7 +65,7 @@ class PortableMatmul(_PortableMatmul):
 
 @implements(Matmul)
 class PortableGroupedMatmul(_PortableMatmul):
-    """templates/include/portable/grouped_matmul.cuh describes it."""
+    """Every expert's matmul in one kernel. templates/include/portable/grouped_matmul.cuh describes it."""
 
     @classmethod
     def takes(cls, operator: Matmul) -> bool:

@@ -64,7 +64,7 @@ class HopperRoundingMatmul(Implementation[RoundingMatmul]):
         return [*(Type(it.dtype, (it.size,)) for it in self._matmul.inputs[:4]), *self._matmul.workspace()]
 
     def extra_traffic(self) -> int:
-        """Each factor is read for its scales, read again, and written at half its size."""
+        """The bytes of rounding: each factor is read for its scales, read again, and written at half size."""
         return sum(5 * x.size for x in self.inputs[:2])
 
     def calls(self, inputs: Tensors, outputs: Tensors, workspace: Tensors) -> Sequence[Call]:

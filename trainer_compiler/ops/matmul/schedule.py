@@ -48,7 +48,7 @@ class TileSchedule:
         return self.tiles % self.clusters
 
     def duration(self, parts: int) -> int:
-        """In steps, if each leftover tile is summed in `parts` parts."""
+        """The time in steps, if each leftover tile is summed in `parts` parts."""
         rounds = ceil_div(self.leftover * parts, self.clusters)
         last = rounds * (ceil_div(self.steps, parts) + PART_OVERHEAD) + (ADDING_OVERHEAD if parts > 1 else 0)
         return self.tiles // self.clusters * self.steps + last

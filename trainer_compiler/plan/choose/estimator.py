@@ -86,7 +86,7 @@ class Estimator:
         return None
 
     def _candidates(self, budget: int, host_memory: int, without: Collection[Strategy]) -> Iterator[Estimate]:
-        """From roomy to tight, until small tiles lose more time than saving memory takes with larger ones."""
+        """Estimates strategies from roomy to tight, until smaller tiles cost more time than they save."""
         for shards_frozen in self.shardings:
             shortest = math.inf
             for tiling in self.tilings:

@@ -119,7 +119,7 @@ class LinearProgram:
         return Linear({len(self._limits) - 1: 1.0})
 
     def _matrix(self) -> LinearConstraint:
-        """Each row is scaled so that its largest weight is 1."""
+        """The constraints, each scaled so that its largest weight is 1."""
         entries = [(row, *term) for row, linear in enumerate(self._rows) for term in linear.terms.items()]
         rows, columns, weights = map(np.array, zip(*entries, strict=True))
         largest = np.full(len(self._rows), 1e-12)

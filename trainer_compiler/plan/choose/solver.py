@@ -113,7 +113,7 @@ class Solver:
                 program.require(total(pair), 1)
 
     def _fit_blocks(self, room: Linear) -> None:
-        """Each block's two passes fit beside what the others have left on the GPU, and what is in flight."""
+        """Requires each block's passes to fit beside what the others have left, and what is in flight."""
         problem, program = self.problem, self._program
         link, gradients = LINK_USE * problem.host_rate, problem.gradient_bytes
         kept = backlog = arriving = total(())
@@ -172,7 +172,10 @@ class Solver:
         self._size = self._peak + TIE_BREAK * self._unit / problem.base_seconds * self._price
 
     def _forward_races(self) -> Iterator[Race]:
-        """Nothing hides the fetch of the embedding. The layers hide their own, and then the head's."""
+        """The forward pass's fetches of streamed weights, each with the work that hides it.
+
+        Nothing hides the fetch of the embedding. The layers hide their own, and then the head's.
+        """
         problem = self.problem
         if not problem.frozen:
             return
@@ -189,7 +192,10 @@ class Solver:
         yield Race(head, hidden)
 
     def _backward_races(self) -> Iterator[Race]:
-        """Each layer hides a layer's share of the streamed weights, and the activations of the one below."""
+        """The backward pass's fetches, each with the work that hides it.
+
+        Each layer hides a layer's share of the streamed weights, and the activations of the one below.
+        """
         problem = self.problem
         layers = [n for n, it in enumerate(problem.profiles[:-1]) if n and it.compute_seconds["backward"]]
         weights = total(self._frozen.fetched_bytes[number] for number in layers)

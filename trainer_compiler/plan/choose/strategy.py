@@ -43,7 +43,7 @@ class Strategy:
 
 
 def tilings_for(tokens: int) -> Iterator[Tiling]:
-    """From roomy to tight, with tiles of nearly equal size."""
+    """The tilings of a row, from roomy to tight, with tiles of nearly equal size."""
 
     def evened(most: int) -> int:
         return min(tokens, round_up(ceil_div(tokens, ceil_div(tokens, most)), TILE_MULTIPLE))

@@ -164,9 +164,8 @@ class History:
                 and prompt.text.rstrip().endswith("</think>")
                 and "</think>" not in view.text[start:]
             ):
-                view = self._after(
-                    prompt, "", view, messages, tools
-                )  # only the prompt has the empty reasoning
+                # Only the prompt has the empty reasoning.
+                view = self._after(prompt, "", view, messages, tools)
         refuse_lost_prompt(messages, tools, view.text, self._dialect)
         if self._ending:
             start, end = view.turns[index].pop()

@@ -157,7 +157,7 @@ class TurnFinder:
         return turns
 
     def _by_prefixes(self, messages: list[Message], tools: Tools, rendering: Rendering) -> Turns:
-        """For templates that copy messages or build their text in a variable: two renderings a turn."""
+        """Finds each turn by two renderings, for templates that copy messages or gather their text."""
         turns: Turns = {}
         text, answers = rendering.text, assistants(messages)
         end, slow_turns = 0, 0

@@ -65,7 +65,7 @@ def _decode(text: str, start: int) -> tuple[Any, int]:
 
 
 def parse_embedded(value: Any, what: str) -> Any:
-    """Many tools store a list or an object as a JSON string. Other values are returned as they are."""
+    """Parses a list or an object that is stored as a JSON string. Other values are returned as they are."""
     if not isinstance(value, str):
         return value
     if not (text := value.strip()):
@@ -200,7 +200,7 @@ class JsonReader:
         )
 
     def _skip_record(self) -> None:
-        """To the next line that starts a record. The inner lines of an indented record never do."""
+        """Moves to the next line that starts a record. The inner lines of an indented record never do."""
         while not (match := _RECORD_ON_A_NEW_LINE.search(self._buffer, self._position)):
             self._advance(max(len(self._buffer) - 1, self._position))
             if not self._read_more():

@@ -35,7 +35,7 @@ class ImageFolders:
         return cls(tuple(dict.fromkeys([path.parent, top, *working])), data_set, top)
 
     def find(self, name: str) -> Path:
-        """Only a regular file is found, since reading a pipe or a device might never end."""
+        """Finds an image's file. It must be regular, since reading a pipe or a device might never end."""
         portable = name.strip().replace("\\", "/")
         # macOS stores an accent apart from its letter.
         spellings = dict.fromkeys([name, *(unicodedata.normalize(it, portable) for it in ("NFC", "NFD"))])

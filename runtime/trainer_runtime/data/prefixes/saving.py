@@ -39,7 +39,7 @@ class Saving:
 
 
 def find_saving(unshared: Packing) -> Saving | None:
-    """None if sharing would not pay on these rows."""
+    """What sharing prefixes would save on these rows, or None if it would not pay."""
     corpus, counts = unshared.corpus, unshared.counts
     if corpus.documents_per_row or corpus.paired:
         return None

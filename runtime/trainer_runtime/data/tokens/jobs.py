@@ -51,7 +51,7 @@ class JobMaker:
 
     @cached_property
     def _tokenizer(self) -> Tokenizer:
-        """Loaded at the first text, as ids need none."""
+        """The tokenizer, which is loaded at the first text, as ids need none."""
         return load_tokenizer(self._folder)
 
     @cached_property

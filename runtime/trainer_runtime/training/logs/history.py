@@ -38,7 +38,10 @@ class Bin:
 
 
 class Series:
-    """Each value has a bin to itself at first. Whenever there are too many, neighbours are merged."""
+    """One metric's values, in bins.
+
+    Each value has a bin to itself at first. Whenever there are too many, neighbours are merged.
+    """
 
     def __init__(self) -> None:
         self.bins: list[Bin] = []

@@ -19,7 +19,7 @@ MetricsLine = dict[str, Any]
 
 
 def finite_or_none(value: float | None) -> float | None:
-    """None in place of NaN or an infinity, which JSON cannot hold."""
+    """The value, or None in place of NaN or an infinity, which JSON cannot hold."""
     return value if value is not None and math.isfinite(value) else None
 
 
