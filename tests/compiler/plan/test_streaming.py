@@ -16,17 +16,23 @@ from tests.support.plans import at_random, checked_program, only_tiling, unrolle
 from tests.support.reports import compile_report
 from tests.support.trainers import HYBRID_MIXTURE, MIXTURE, assert_same_run, small_job, trainer
 from trainer_compiler import pipeline
+from trainer_compiler.cli import auto_host
 from trainer_compiler.cli.auto_host import with_enough_host_memory
+from trainer_compiler.cli.run_job import job_for_run
 from trainer_compiler.plan.choose.placement import Placement
 from trainer_compiler.plan.choose.strategy import Strategy
 from trainer_compiler.plan.planner import Planner
 from trainer_compiler.report import wording
+from trainer_compiler.spec import job as job_spec
 from trainer_compiler.spec import load_model, make_job
 from trainer_compiler.spec.job import parse_size
 from trainer_compiler.spec.model_sources import model_from_config
+from trainer_runtime import api
 from trainer_runtime.hosting import Hosting
 from trainer_runtime.package import program_file
 from trainer_runtime.program import Transfer
+from trainer_runtime.training.output_folder import OutputFolder
+from trainer_runtime.training.request import Request
 
 slow = pytest.mark.slow
 GB = 10**9
@@ -145,6 +151,19 @@ def test_too_little_host_memory_is_refused_with_the_amount_needed():
     assert amount <= chosen <= 1.5 * amount
     assert with_enough_host_memory(replace(job, host_memory=100 * GB), least=50 * GB).host_memory == 50 * GB
     assert with_enough_host_memory(replace(job, host_memory=3 * GB), least=GB).host_memory == 3 * GB
+
+
+def test_train_fits_the_row_and_the_host_memory_to_a_small_gpu(tmp_path, monkeypatch):
+    # So little is free that the usual share is too little.
+    monkeypatch.setattr(job_spec, "spare_host_memory", lambda ranks: 4 * GB)
+    monkeypatch.setattr(auto_host, "spare_host_memory", lambda ranks, pinned_share: 7 * GB)
+    (data := tmp_path / "texts.jsonl").write_text(200 * f'{{"text": "{"word " * 200}"}}\n')
+    options = api.TrainingOptions(num_train_epochs=100)
+    request = Request(None, (str(data),), OutputFolder(tmp_path / "out"), options, api.DataOptions())
+    flags = dict(SMALL_GPU)
+    job = job_for_run(flags.pop("model"), flags, request, api.Hosting())
+    assert 4 * GB < job.host_memory <= 7 * GB and 2048 <= job.seq_len < job.model.seq_len
+    assert Planner(job).fits(job.memory_budget)
 
 
 def the_27b(gpus, **flags):
