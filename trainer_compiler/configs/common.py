@@ -91,8 +91,13 @@ def read_lora(config: Translation, key: str, is_lora: bool, table: Sequence[Rule
             config.remark(DIFFERENT, "lora_r", f"Without `{key}`, the whole model is trained, as there.")
         config.drop(*_LORA_KEYS.split(), *(name for rule in rules for name in rule.keys.split()))
         return
+    if folder := config.take("lora_model_dir"):
+        config.give("adapter", folder, f"{key}, lora_model_dir")
+        config.drop(*_LORA_KEYS.split())  # as in Axolotl, the stored adapter's own settings hold
+        config.apply(rules)
+        return
     config.give("lora_r", config.take("lora_r", 16), f"{key}, lora_r")
-    config.rename(lora_model_dir="adapter", lora_dropout="lora_dropout")
+    config.rename(lora_dropout="lora_dropout")
     _read_lora_targets(config)
     _read_other_modules(config)
     for switch in ("use_rslora", "peft_use_rslora"):

@@ -168,7 +168,6 @@ def test_a_key_has_one_row_and_is_a_whole_name(own):
             AXOLOTL + "special_tokens: {eos_token: <e>, pad_token: <p>}\ntokens: ['a,b']",
             {"eos_token": "<e>", "add_tokens": ["<e>", r"a\,b"]},
         ),
-        (AXOLOTL_LORA + "lora_model_dir: old", {"lora_r": 4, "adapter": "old"}),
         (AXOLOTL_LORA + "lora_target_linear: true", {"lora_target_modules": "all-linear"}),
         (
             "base_model: m\ndatasets: [{path: a/b, name: [x, y], type: alpaca, weight: 0.5}]",
@@ -267,6 +266,11 @@ def test_trl_implies_a_dropout_and_axolotl_does_not():
     assert flags_of(TRL_LORA)["lora_dropout"] == 0.05
     assert flags_of(TRL_LORA + "lora_dropout: 0")["lora_dropout"] == 0
     assert "lora_dropout" not in flags_of(AXOLOTL_LORA)
+
+
+def test_a_stored_adapters_own_settings_outweigh_the_files():
+    flags = flags_of(AXOLOTL_LORA + "lora_model_dir: old\nlora_alpha: 8\nlora_target_linear: true")
+    assert flags["adapter"] == "old" and not any(name.startswith("lora_") for name in flags)
 
 
 @pytest.mark.parametrize(
