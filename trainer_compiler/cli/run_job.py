@@ -19,11 +19,13 @@ from trainer_compiler.spec import JobSpec
 from trainer_compiler.spec.job import LONGEST_SEQ_LEN
 from trainer_compiler.spec.local_gpus import local_gpus
 from trainer_compiler.spec.tower import read_tower
+from trainer_runtime.checkpoints.adapter_sources import check_takes_tokens
 from trainer_runtime.hosting import Hosting, gather_from_ranks, is_main_process
 from trainer_runtime.hosting.launchers import find_place
 from trainer_runtime.system.terminal_text import format_size
 from trainer_runtime.training.logs.console import Console
 from trainer_runtime.training.request import Request, stored_accumulation, stored_build
+from trainer_runtime.training.startup.end_tokens import base_folder
 
 # A run with other layers is another run. The others depend on the GPUs, and are settled once those are known.
 _NOT_INHERITED = (
@@ -40,13 +42,15 @@ def job_for_run(source: str, given: Mapping[str, Any], request: Request, hosting
     options, output, goes_on = request.options, request.output, bool(request.stored_run())
     stored = stored_build(output) if goes_on else {}
     keywords = {"seq_len": AUTO, "host_memory": AUTO}
-    if options.adapter and not given.keys() & {"lora_r", "lora_target_modules"}:
+    if options.adapter and not stored:
         keywords |= adapter_keywords(Path(options.adapter).expanduser())
     keywords |= {**given, **_inherited(stored, given)}
     if keywords.get("objective") == "dpo":
         keywords.setdefault("share_prefixes", AUTO)
 
     job = _with_what_still_fits(unfitted_job(source, keywords), stored, given)
+    if request.model and job.model.added_tokens:
+        check_takes_tokens(base_folder(request.model), options.adapter, job.model.added_tokens)
     kept = stored_accumulation(output, job.data_ranks) if goes_on else None
     job = replace(job, accumulation_steps=options.gradient_accumulation_steps or kept or 1)
     is_auto, usual = str(keywords["host_memory"]).lower() == AUTO, None

@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import json
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from pathlib import Path
 
 from trainer_runtime.checkpoints.manifest import CARRIED_PREFIX
@@ -11,7 +11,7 @@ from trainer_runtime.checkpoints.reader import Checkpoint, verify
 from trainer_runtime.checkpoints.weight_sources import is_checkpoint, side_folder
 from trainer_runtime.data import find_templates
 from trainer_runtime.data.tokenizer import read_settings
-from trainer_runtime.data.vocabulary import Files, edited_copy, read_tokenizer_files
+from trainer_runtime.data.vocabulary import Files, edited_copy, find_new_tokens, read_tokenizer_files
 from trainer_runtime.errors import UserError
 from trainer_runtime.weights.adapters import shared_with_an_adapter
 from trainer_runtime.weights.layout import Weights
@@ -99,3 +99,17 @@ def adapter_tokenizer_folder(base: Path, adapter: str | Path | None) -> Path:
         return base
     folder = Path(adapter).expanduser()
     return edited_copy(base, lambda files: with_adapter_tokenizer(files, folder, read_tokenizer_files))
+
+
+def check_takes_tokens(base: Path, adapter: str | Path | None, texts: Sequence[str]) -> None:
+    """Checks that an adapter has room for `--add-tokens`, at the ids for which the build has rows."""
+    if not (adapter and texts):
+        return
+    built = find_new_tokens(base, texts).ids
+    rows = open_adapter(Path(adapter).expanduser(), verified=False).vocab_size
+    for text, number in find_new_tokens(adapter_tokenizer_folder(base, adapter), texts).ids.items():
+        if built.get(text) != number or (rows and number >= rows):
+            raise UserError(
+                f"{adapter} has a vocabulary of its own, which cannot take {text!r} from --add-tokens. "
+                "Merge it with `export --merge`, and give the result as the model, without --adapter."
+            )

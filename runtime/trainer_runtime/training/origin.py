@@ -6,7 +6,11 @@ from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
-from trainer_runtime.checkpoints.adapter_sources import open_if_carrying, with_adapter_tokenizer
+from trainer_runtime.checkpoints.adapter_sources import (
+    adapter_tokenizer_folder,
+    open_if_carrying,
+    with_adapter_tokenizer,
+)
 from trainer_runtime.checkpoints.reader import Checkpoint
 from trainer_runtime.checkpoints.weight_sources import open_weights, side_folder, source_of
 from trainer_runtime.data.vocabulary import EndToken, find_new_tokens
@@ -56,6 +60,9 @@ class Origin:
             weights.side_files |= byte_tokenizer_files()
         if self.adapter_folder:
             weights.side_files = with_adapter_tokenizer(weights.side_files, self.adapter_folder)
+            if self.model_folder and (added := program.model.added_tokens):
+                theirs = adapter_tokenizer_folder(side_folder(self.model_folder), self.adapter_folder)
+                weights.side_files = find_new_tokens(theirs, added).applied_to(weights.side_files)
         if self.chat_templates:
             weights.side_files = with_chat_templates(weights.side_files, self.chat_templates)
         for token in self.end_tokens:

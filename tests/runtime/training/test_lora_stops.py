@@ -33,8 +33,8 @@ def base_and_chats(folder, tied=True):
     return source, config, write_records(folder / "chats.jsonl", [{"messages": short_chat()}] * 2)
 
 
-def job_that_train_builds(source, data, output, data_options, **flags):
-    request = make_request(source, data, output, None, data_options, False)
+def job_that_train_builds(source, data, output, data_options, options=None, **flags):
+    request = make_request(source, data, output, options, data_options, False)
     return job_for_run(str(source), {"gpus": "cpu", "lora_r": 8} | flags, request, api.Hosting())
 
 
@@ -88,6 +88,27 @@ def test_rows_are_trained_only_where_nothing_else_can_learn_the_token(tmp_path, 
     assert list(job.lora.tokens) == modules and "Updates" in api.forecast(
         job, source, data, tmp_path / "out", None, chatml
     )
+
+
+def test_tokens_are_added_to_an_adapters_tokenizer_or_refused(tmp_path):
+    source, _, _ = base_and_chats(tmp_path)
+    data = write_records(tmp_path / "texts.jsonl", [{"text": "a <a> b <b>"}] * 2)
+
+    def trained(name, model, adapter=None, **flags):
+        options = api.TrainingOptions(max_steps=1, adapter=adapter and str(adapter))
+        job = job_that_train_builds(model, data, tmp_path / name, None, options, **flags)
+        built = api.build(job, tmp_path / f"for-{name}", api.Hosting(threads=True))
+        return job, built.train(model, data, tmp_path / name, options).model
+
+    _, first = trained("first", source, lora_dropout=0.1, lora_modules_to_save="norm")
+    job, second = trained("second", source, first, add_tokens=["<a>"])  # --lora-r is typed again too
+    added = transformers.AutoTokenizer.from_pretrained(second).get_added_vocab()["<a>"]
+    assert job.lora.dropout == 0.1 and added in job.lora.tokens["lm_head"]
+    with pytest.raises(api.UserError, match="export --merge"):  # its id would be that of <a>
+        trained("third", source, second, add_tokens=["<b>"])
+    export_folder(second, tmp_path / "merged", merge=True)
+    _, third = trained("third", tmp_path / "merged", add_tokens=["<b>"])
+    assert transformers.AutoTokenizer.from_pretrained(third).get_added_vocab()["<b>"] == added + 1
 
 
 def test_a_chat_model_gets_neither_rows_nor_another_target(tmp_path):

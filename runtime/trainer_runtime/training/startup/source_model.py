@@ -8,7 +8,7 @@ from dataclasses import dataclass, field, replace
 from pathlib import Path
 from typing import Any
 
-from trainer_runtime.checkpoints.adapter_sources import adapter_tokenizer_folder
+from trainer_runtime.checkpoints.adapter_sources import adapter_tokenizer_folder, check_takes_tokens
 from trainer_runtime.checkpoints.carried import WithCopiedTensors
 from trainer_runtime.checkpoints.reader import Checkpoint
 from trainer_runtime.checkpoints.weight_sources import (
@@ -91,6 +91,7 @@ def describe_source(
     if not from_scratch:
         check_config(before_growth(program.model, side_files), side_files)
     tokenizer = None if from_scratch and not any(side_files.glob("tokenizer*")) else side_files
+    check_takes_tokens(side_files, adapter, program.model.added_tokens)
     tokenizer = adapter_tokenizer_folder(tokenizer, adapter) if tokenizer else None
     return SourceModel(
         name=model,
