@@ -17,7 +17,7 @@ from trainer_runtime.data.images.processor import ImageProcessor
 from trainer_runtime.data.problems import BadRecord
 from trainer_runtime.errors import UserError
 from trainer_runtime.system.hub_errors import LFS_POINTER
-from trainer_runtime.system.terminal_text import format_size, printable
+from trainer_runtime.system.terminal_text import counted, format_size, printable
 
 if TYPE_CHECKING:
     import PIL.Image
@@ -69,19 +69,23 @@ class Image:
         side = self.processor.side
         return (
             f"{_name(self.source)}: {self.width:,} x {self.height:,} pixels, read as "
-            f"{self.columns * side:,} x {self.rows * side:,} in {self.tokens:,} tokens"
+            f"{self.columns * side:,} x {self.rows * side:,} in {counted(self.tokens, 'token')}"
         )
 
-    def pixels(self) -> np.ndarray:
-        """Decodes and resizes it, to uint8 [height, width, 3]."""
+    def contents(self) -> bytes:
+        """Reads its file, which must be as it was when it was checked."""
         try:
             contents = _contents(self.source)
         except BadRecord as problem:
             raise UserError(f"Since the data was checked, {problem.cause}. {problem.advice}") from problem
         if hashlib.sha256(contents).digest() != self.digest:
             raise UserError(f"{_name(self.source)} has changed since the data was checked. Put it back.")
+        return contents
+
+    def pixels(self) -> np.ndarray:
+        """Decodes and resizes it, to uint8 [height, width, 3]."""
         size = self.columns * self.processor.side, self.rows * self.processor.side
-        picture = _as_shown(_opened(contents))
+        picture = _as_shown(_opened(self.contents()))
         return np.asarray(picture if picture.size == size else picture.resize(size, self.processor.resample))
 
 
@@ -125,8 +129,9 @@ def encode_picture(picture: Any) -> bytes | None:
     file = io.BytesIO()
     try:
         _as_shown(picture).save(file, "PPM")
-    except (OSError, ValueError) as error:
-        raise BadRecord("an image is damaged", f"Pillow says: {printable(str(error)[:200])}.") from error
+    except (OSError, ValueError, AssertionError) as error:  # Pillow asserts that a file is still open
+        cause = printable(str(error)[:200]) or "its file was closed before its `load()`"
+        raise BadRecord("an image is damaged", f"Pillow cannot read it: {cause}.") from error
     return file.getvalue()
 
 
