@@ -217,7 +217,7 @@ REFUSED = [
     (answering([{"type": "image"}]), "an assistant's turn has an image"),
     (answering([{"type": "input_audio", "input_audio": {}}]), "'input_audio' content"),
     (using_tool(CALLING, say("tool", [IMAGE])), "an image is a URL"),
-    (answering("<image>") | {"images": ["cat.png"]}, "an image, and the model has no vision tower"),
+    (answering("A cat.") | {"images": ["cat.png"]}, "an image, and the model has no vision tower"),
     (answering([{"type": "hologram"}]), "unknown content part 'hologram'"),
     (answering(1.50), "content must be a string"),
     (answering(True), "content must be a string"),

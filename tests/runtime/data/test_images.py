@@ -299,6 +299,8 @@ BAD = [
     (asking([SLOT]), "0 images and 1 placeholder"),
     (asking("<image>", image_path="cat.png"), "field.images=image_path"),
     (asking("Is <image 1> a cat?", image_1="cat.tif"), "field.images=image_1"),
+    ({"question": "What?", "answer": "A cat.", "file_name": "cat.png"}, "field.images=file_name"),
+    (asking("What?", img_path="cat.png"), "field.images=img_path"),
     (asking("What?", photo=data_uri(CAT)), "field.images=photo"),
     ({"prompt": "<image>What?", "completion": "A cat.", "photo": "cat.png"}, "field.images=photo"),
     (asking("Picture 1: <img>cat.png</img>What?"), "in <img> tags"),

@@ -15,6 +15,7 @@ _SUFFIX = r"\.(jpe?g|png|webp|gif|bmp|tiff?|avif)"
 _FILE_NAME = re.compile(f"{_SUFFIX}$", re.IGNORECASE)
 _INLINE_PATH = re.compile(f"<img>[^<>]*{_SUFFIX}</img>", re.IGNORECASE)  # as Qwen-VL and ms-swift write one
 _ANY_PLACEHOLDER = re.compile(r"<image([ _]?\d+)?>")
+_PATH_FIELD = re.compile(r"file_names?|(image|img)s?_?(path|file)?s?")  # the first is an image folder's
 _NO_IMAGE = "with '<image>' in a prompt and no 'images', so it is kept as text"
 
 
@@ -85,9 +86,8 @@ def _refuse_unread_images(prompts: list[str], unused: dict[str, Any]) -> None:
         )
     has_placeholder = any(map(_ANY_PLACEHOLDER.search, prompts))
     for name, value in unused.items():
-        if any(
-            is_embedded_image(it) or (has_placeholder and _FILE_NAME.search(it)) for it in strings_in(value)
-        ):
+        is_path = has_placeholder or _PATH_FIELD.fullmatch(name)
+        if any(is_embedded_image(it) or (is_path and _FILE_NAME.search(it)) for it in strings_in(value)):
             raise BadRecord(
                 f"it has no 'images', but has an image in {quoted(name)}",
                 f"To train on that, add ,field.images={printable(name)} to the name of the data. If not, "
