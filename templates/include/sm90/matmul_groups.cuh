@@ -67,16 +67,18 @@ TC_DEVICE void hand_out_jobs(Storage<Config>& shared, const Problem& problem) {
   }
 }
 
-// For a whole warp.
+// For a whole warp, which does not learn the job's group. Only the lane that releases the job reads it.
 template <class Config>
 TC_DEVICE GroupJob take_group_job(Storage<Config>& shared, Cursor<1> turn) {
   shared.jobs.wait(turn);
-  GroupJob job = shared.job;
+  GroupJob job{};
+  if (lane_index() == 0) {
+    job = shared.job;
+    shared.jobs.release(turn);
+  }
   const auto uniform = [](int value) { return __shfl_sync(kAllLanes, value, 0); };
   job.down = uniform(job.down), job.across = uniform(job.across), job.steps = uniform(job.steps);
-  job.spare = -1;
-  __syncwarp();
-  if (lane_index() == 0) shared.jobs.release(turn);
+  job.first_step = uniform(job.first_step), job.is_spare = uniform(job.is_spare), job.spare = -1;
   return job;
 }
 
