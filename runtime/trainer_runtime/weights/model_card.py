@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import re
 
+from trainer_runtime.weights.layout import CONFIG_FILE
 from trainer_runtime.weights.peft_format import ADAPTER_CONFIG_FILE
 
 CARD_FILE = "README.md"
@@ -22,10 +23,11 @@ def with_model_card(side_files: dict[str, bytes], hub_id: str | None) -> dict[st
     same reason, absolute paths that the source's configs have noted are blanked.
     """
     is_adapter = ADAPTER_CONFIG_FILE in side_files
+    sees = b'"vision_config"' in side_files.get(CONFIG_FILE, b"")  # the text-only class drops the tower
     kind, library, loader = (
         ("LoRA adapter", "peft", "AutoPeftModelForCausalLM")
         if is_adapter
-        else ("model", "transformers", "AutoModelForCausalLM")
+        else ("model", "transformers", "AutoModelForImageTextToText" if sees else "AutoModelForCausalLM")
     )
     origin = f"It is a fine-tune of [{hub_id}](https://huggingface.co/{hub_id}). " if hub_id else ""
     lines = [
@@ -33,7 +35,7 @@ def with_model_card(side_files: dict[str, bytes], hub_id: str | None) -> dict[st
         *([f'base_model: "{hub_id}"'] if hub_id else []),
         *_LICENSE_LINE.findall(_front_matter(side_files)),
         f"library_name: {library}",
-        "pipeline_tag: text-generation",
+        f"pipeline_tag: {'image-text-to-text' if sees else 'text-generation'}",
         _OUR_TAG,
         "---",
         "",
