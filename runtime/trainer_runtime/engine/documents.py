@@ -119,6 +119,7 @@ class Documents:
             for image, places in zip(images, _runs(number, is_placeholder, images), strict=True):
                 key = image.digest, image.rows, image.columns
                 if numbers.setdefault(key, len(distinct)) == len(distinct):
+                    image.contents()  # a rank that found its file changed would end the engine
                     distinct.append(image)
                 tokens[places] = FIRST_IMAGE + numbers[key]
         return distinct

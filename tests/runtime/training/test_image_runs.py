@@ -6,6 +6,7 @@ from pathlib import Path
 from types import SimpleNamespace
 
 import numpy as np
+import PIL.Image
 import pytest
 
 from tests.support.corpora import chat, say
@@ -73,6 +74,15 @@ def test_the_engine_and_eval_score_as_transformers_does(source):
                 engine.forward([first | wrong])
         with pytest.raises(UserError, match="the images that `tokenize` gives"):
             engine.forward([first | {"images": ["cat.png"]}])
+        PICTURES["dog.png"].save("cat.png")
+        with pytest.raises(UserError, match=r"cat\.png has changed"):
+            engine.forward_backward([first])
+        PICTURES["cat.png"].save("cat.png")
+        with PIL.Image.open("cat.png") as closed:
+            pass
+        for wrong, cause in ((closed, "closed before"), (np.zeros((8, 8, 3)), "must be a path")):
+            with pytest.raises(UserError, match=cause):
+                engine.tokenize([RECORDS[0] | {"images": wrong}])
         stray = {
             name: np.append(first[name], source.config["image_token_id"]) for name in ("input_ids", "labels")
         }
@@ -113,6 +123,7 @@ def test_pairs_with_images_have_transformers_reference(source):
     write_records(Path("pairs.jsonl"), pairs)
     flags = {"model": source.folder, "data": "pairs.jsonl", "output_dir": "out", "num_train_epochs": 1}
     built(source, objective="dpo").run("train", **flags).succeeded()
+    assert "model = AutoModelForImageTextToText." in Path("out/final/README.md").read_text()
     assert metrics(Path("out"))[0]["loss"] == pytest.approx(math.log(2), abs=1e-5)
     (references,) = np.load(next(Path("out").glob("*reference*"))).values()
     for record, (chosen, rejected) in zip(RECORDS, references, strict=True):

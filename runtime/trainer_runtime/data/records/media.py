@@ -55,7 +55,7 @@ def take_images(fields: dict[str, Any]) -> list[ImageSource] | None:
     """Removes and reads the images of a record or a message. None if it has no list of them, even empty."""
     if fields.keys().isdisjoint(IMAGE_FIELDS):
         return None
-    given = {name: fields.pop(name) for name in IMAGE_FIELDS if fields.get(name) or fields.get(name) == []}
+    given = {name: fields.pop(name) for name in IMAGE_FIELDS if not _is_blank(fields.get(name))}
     if len(given) > 1 and isinstance(given.get("image_url"), str):  # only where the image came from
         del given["image_url"]
     lists = {name: list(map(read_image, _as_list(value, name))) for name, value in given.items()}
@@ -94,6 +94,10 @@ def read_image(value: Any) -> ImageSource:
     if contents := encode_picture(value):
         return contents
     raise wrong_type("an image", value, "a path, a data URI or a file's bytes")
+
+
+def _is_blank(value: Any) -> bool:
+    return isinstance(value, str | bytes | dict | int | float | None) and not value
 
 
 def _as_list(value: Any, name: str) -> list[Any]:
