@@ -179,9 +179,8 @@ def _choose_sharing(job: JobSpec, data: RunData) -> tuple[float, str]:
         held_out = data.read(job, options.eval_data, job.seq_len, True) if options.eval_data else corpus
         factor = factor_for_pairs(corpus, not options.no_shuffle, int(pair_sizes(held_out.index)[2].max()))
         # The pairs of a stream that are not read yet may need more.
-        return max(
-            factor, job.share_prefixes * bool(corpus.streamed)
-        ), "so that a pair's prompt is computed once"
+        factor = max(factor, job.share_prefixes * bool(corpus.streamed))
+        return factor, "so that a pair's prompt is computed once"
     corpus = corpus.split(options.eval_fraction)[0] if options.eval_fraction else corpus
     saving = find_saving(corpus.pack(shuffle=not options.no_shuffle))
     if saving is None:
@@ -190,5 +189,5 @@ def _choose_sharing(job: JobSpec, data: RunData) -> tuple[float, str]:
 
 
 def _rounded_up(length: int) -> int:
-    """To a power of two or, where that would waste much memory, to a multiple of 2,048."""
+    """Rounds up to a power of two or, where that would waste much memory, to a multiple of 2,048."""
     return int(min(2 ** math.ceil(math.log2(length)), length + -length % _COARSEST_ROUNDING))

@@ -96,7 +96,7 @@ def _spellings(model: Definition, name: str) -> list[str]:
 
 
 def _targeted(model: Definition, projections: Sequence[StoredTensor], targets: Sequence[str]) -> set[str]:
-    """As in PEFT, a target ends a module's name, or is a pattern for all of it."""
+    """The modules that `targets` name. As in PEFT, each is the end of a name, or a pattern for all of it."""
     routers = {module_name(it) for it in projections if it.tag == "router" and it.shape[0] > 1}
     adaptable = [it for it in (*map(module_name, projections), *VOCABULARY) if it not in routers]
     leaves = list(dict.fromkeys(module.rpartition(".")[2] for module in adaptable))
