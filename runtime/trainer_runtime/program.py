@@ -259,7 +259,8 @@ class Wait:
     event: int
 
 
-Instruction = Compute | Collective | Transfer | Record | Wait
+Work = Compute | Collective | Transfer
+Instruction = Work | Record | Wait
 
 
 @dataclass(frozen=True, slots=True)

@@ -11,6 +11,7 @@ import numpy as np
 
 DType = Literal["e4m3", "bf16", "f32", "f64", "i32", "i64", "u8"]
 Arena = Literal["device", "host"]
+LARGEST_E4M3 = 448.0
 
 
 class Spellings(NamedTuple):

@@ -7,10 +7,9 @@ from functools import lru_cache
 
 import numpy as np
 
-from trainer_runtime.program import Collective, Compute, Instruction, Transfer
+from trainer_runtime.program import Compute, Instruction, Work
 from trainer_runtime.tensor import Tensor
 
-Work = Compute | Collective | Transfer
 # A tensor's bytes: the first, then the number of runs, their length and their spacing.
 Runs = tuple[int, int, int, int]
 

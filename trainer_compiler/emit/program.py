@@ -20,7 +20,7 @@ from trainer_compiler.ops.optimizer import AdamW
 from trainer_compiler.passes.optimizer import STATE
 from trainer_compiler.plan.plan import Plan
 from trainer_compiler.plan.schedule import Schedule
-from trainer_compiler.plan.schedule.events import Work, with_events
+from trainer_compiler.plan.schedule.events import with_events
 from trainer_runtime.program import (
     Collective,
     Compute,
@@ -31,6 +31,7 @@ from trainer_runtime.program import (
     Program,
     Shortcut,
     Transfer,
+    Work,
 )
 from trainer_runtime.tensor import Tensor
 

@@ -19,6 +19,11 @@ class Builder:
         self.scope = EMBEDDING
         self.phase: Phase = "forward"
 
+    @classmethod
+    def over(cls, inputs: Mapping[str, Value]) -> Builder:
+        """A builder that has these inputs and no nodes yet, in which a pass writes a graph anew."""
+        return cls(Graph(inputs, (), {}))
+
     def input(self, name: str, type: Type, role: Role = "port") -> Value:
         require(name not in self.inputs, f"two inputs are called {name}")
         self.inputs[name] = Value(name, type, role)

@@ -21,10 +21,8 @@ def routed_experts(
     builder: Builder, experts: Experts, x: Value, logits: Value, gate_up: Value, down: Value
 ) -> Value:
     """Sends each token through the experts that its logits choose, and sums their weighted outputs."""
-    chosen, grouped = (
-        experts.num_experts_per_tok,
-        Matmul(grouping=Grouping(experts.num_experts, ROW_MULTIPLE)),
-    )
+    chosen = experts.num_experts_per_tok
+    grouped = Matmul(grouping=Grouping(experts.num_experts, ROW_MULTIPLE))
     row_weights, sources, places, offsets = builder.apply(Route(chosen, experts.norm_topk_prob), logits)
     rows = builder(grouped, builder(Dispatch(), x, sources, places), gate_up, offsets, name="gate_up")
     hidden = builder(WeightedSwiglu(), rows, row_weights, name="swiglu")

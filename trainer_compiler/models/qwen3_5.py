@@ -48,11 +48,9 @@ def _gated_attention(net: Network, module: str, x: Value, rope: Value) -> Value:
 def _gated_delta_net(net: Network, module: str, x: Value) -> Value:
     sizes = net.spec.delta_net
     assert sizes is not None
-    heads, key_dim, value_dim = (
-        sizes.linear_num_value_heads,
-        sizes.linear_key_head_dim,
-        sizes.linear_value_head_dim,
-    )
+    heads = sizes.linear_num_value_heads
+    key_dim = sizes.linear_key_head_dim
+    value_dim = sizes.linear_value_head_dim
     hidden, keys, values = net.spec.hidden_size, sizes.linear_num_key_heads * key_dim, heads * value_dim
     widths = {"qkv": 2 * keys + values, "z": values, "b": heads, "a": heads}
     parts = (

@@ -9,7 +9,7 @@ from itertools import product
 import numpy as np
 
 from trainer_compiler.ir import Builder, FirstTokens, Gradients, Node, Operator, Type, Value, Window, require
-from trainer_compiler.ops.launch.column_groups import VECTOR_BYTES, vector_lanes
+from trainer_compiler.ops.launch.column_groups import vector_lanes
 from trainer_compiler.ops.launch.implementation import (
     Call,
     CType,
@@ -133,7 +133,6 @@ def pointwise(builder: Builder, function: str, *inputs: Value, name: str = "") -
 class GeneratedChain(Implementation[Pointwise]):
     tier = "portable"
     THREADS = 256
-    VECTOR_BYTES = VECTOR_BYTES
 
     def calls(self, inputs: Tensors, outputs: Tensors, workspace: Tensors) -> Sequence[Call]:
         tensors = [replace(t, shape=(t.row_count, t.shape[-1])) for t in (*inputs, *outputs)]

@@ -11,7 +11,7 @@ from collections.abc import Collection
 from dataclasses import replace
 from itertools import groupby
 
-from trainer_compiler.ir import Builder, Graph, Type, Value
+from trainer_compiler.ir import Builder, Type, Value
 from trainer_compiler.models import Definition, Parameter
 from trainer_compiler.models.network import StoredTensor
 from trainer_compiler.models.policy import Policy
@@ -65,7 +65,7 @@ def keep_in_fp8(model: Definition, quantised: Collection[StoredTensor]) -> Defin
         return model
     inputs = {name: value for name, value in model.graph.inputs.items() if value not in stored}
     inputs |= {it.value.name: it.value for pair in stored.values() for it in pair}
-    builder, widened = Builder(Graph(inputs, (), {})), dict[Value, Value]()
+    builder, widened = Builder.over(inputs), dict[Value, Value]()
     for scope, run in groupby(model.graph.nodes, lambda node: node.scope):
         nodes = list(run)
         with builder.within(scope.at("weights")):  # ahead of the part, which may be tiled along tokens

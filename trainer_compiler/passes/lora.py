@@ -13,7 +13,7 @@ from dataclasses import replace
 from itertools import groupby
 from typing import NamedTuple
 
-from trainer_compiler.ir import Builder, Graph, Node, Operator, Scope, Type, Value, wide
+from trainer_compiler.ir import Builder, Node, Operator, Scope, Type, Value, wide
 from trainer_compiler.models import Definition, Parameter
 from trainer_compiler.models.network import Rows, StoredTensor
 from trainer_compiler.models.policy import Policy
@@ -99,7 +99,7 @@ class _Adapting:
 
     def __init__(self, model: Definition, job: JobSpec, adapted: Collection[str]) -> None:
         self._model, self._job, self._adapted = model, job, adapted
-        self._builder = Builder(Graph(model.graph.inputs, (), {}))
+        self._builder = Builder.over(model.graph.inputs)
         self._builder.input(SCALE_PORT, Type(wide(job.dtype), (1,)))
         self._trained: dict[str, Parameter] = {}
         self._projections, self._vocabulary = _projections(model), vocabulary_readers(model)

@@ -17,7 +17,7 @@ def offload_state(graph: Graph, names: Collection[str]) -> Graph:
     homes = {value: replace(value, arena="host") for name, value in graph.inputs.items() if name in names}
     if not homes:
         return graph
-    builder = Builder(Graph({name: homes.get(it, it) for name, it in graph.inputs.items()}, (), {}))
+    builder = Builder.over({name: homes.get(it, it) for name, it in graph.inputs.items()})
     updated = {graph.outputs[it.name]: home for it, home in homes.items() if it.name in graph.outputs}
     outputs, copies = dict(graph.outputs), dict[Hashable, dict[Value, Value]]()
     for node in graph.nodes:

@@ -30,7 +30,7 @@ def add_optimizer(
     graph: Graph, losses: Sequence[Loss], groups: Sequence[Group], ranks: int, accumulate: bool
 ) -> Graph:
     """Appends the update. Every input that it changes comes out again, as an output of the same name."""
-    builder = Builder(Graph(graph.inputs, (), {}))
+    builder = Builder.over(graph.inputs)
     groups = [group for group in groups if group.policy.trained]
     shards = {graph.outputs[f"gradient/{group.name}"]: group.name for group in groups}
     gradients: dict[str, Value] = {name: shard for shard, name in shards.items()}

@@ -18,7 +18,7 @@ def rematerialise(graph: Graph, choices: Mapping[Value, Choice]) -> Graph:
 
     A value is kept unless `choices` says otherwise. It comes back once, just before it is first needed.
     """
-    builder = Builder(Graph(graph.inputs, (), {}))
+    builder = Builder.over(graph.inputs)
     offloaded: dict[Value, Value] = {}
     restored: dict[Value, Value] = {}
 

@@ -31,7 +31,7 @@ def shard(graph: Graph, groups: Sequence[Group], ranks: int) -> Sharded:
     """Replaces each group's weights by one flat input, and their gradients by a `gradient/<group>` output."""
     slots = {p.value: (group, i) for group in groups for i, (p, _) in enumerate(group.slots()) if p}
     ports = {name: value for name, value in graph.inputs.items() if value not in slots}
-    builder = Builder(Graph(ports, (), {}))
+    builder = Builder.over(ports)
     builder.port("rank", RANK_TYPE)
     for group in groups:
         role: Role = "state" if group.policy.trained else "frozen"

@@ -38,7 +38,7 @@ def assign_policies(model: Definition, choose: Callable[[Parameter, StoredTensor
 def _with_cut_weights(graph: Graph, parts: dict[Value, list[Value]]) -> Graph:
     """Gives each part of a cut weight or bias a node of its own, which writes its columns of the result."""
     inputs = {name: value for name, value in graph.inputs.items() if value not in parts}
-    builder = Builder(Graph(inputs | {part.name: part for cut in parts.values() for part in cut}, (), {}))
+    builder = Builder.over(inputs | {part.name: part for cut in parts.values() for part in cut})
     replaced: set[Node] = set()
     for node in graph.nodes:
         if parts.keys().isdisjoint(node.inputs):

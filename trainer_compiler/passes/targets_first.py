@@ -16,7 +16,7 @@ from trainer_compiler.ops.movement.row_copies import SelectRows
 
 def put_targets_first(graph: Graph) -> Graph:
     """Reorders each loss that reads the row's `targets`, which are those that the host counts."""
-    builder, targets = Builder(Graph(graph.inputs, (), {})), graph.inputs["targets"]
+    builder, targets = Builder.over(graph.inputs), graph.inputs["targets"]
     for scope, run in groupby(graph.nodes, lambda node: node.scope):
         nodes = list(run)
         if scope.part == "loss" and any(targets in node.inputs for node in nodes):

@@ -19,7 +19,7 @@ from trainer_compiler.ops.movement.views import Concat, Split
 def tile(graph: Graph, weights: Collection[Value], tile_tokens: Mapping[Part, int]) -> Graph:
     """Cuts each part that `tile_tokens` names into tiles of at most so many tokens."""
     tokens = graph.inputs["tokens"].shape[0]
-    builder = Builder(Graph(graph.inputs, (), {}))
+    builder = Builder.over(graph.inputs)
     # What a block makes of its weights alone, such as an adapter's spread form, serves every tile.
     derived = (value for node in graph.nodes if node.scope.part == "weights" for value in node.outputs)
     weights = {*weights, *derived}

@@ -10,7 +10,7 @@ from trainer_compiler.ir import Builder, Graph, Value
 
 def lengthen_ports(graph: Graph, mixed: Collection[Value], length: int) -> tuple[Builder, dict[Value, Value]]:
     """A builder whose mixers' ports run over `length` tokens, and each of those by the port it replaces."""
-    builder = Builder(Graph({name: it for name, it in graph.inputs.items() if it not in mixed}, (), {}))
+    builder = Builder.over({name: it for name, it in graph.inputs.items() if it not in mixed})
     return builder, {
         port: builder.input(name, replace(port.type, shape=(*port.shape[:-1], length)))
         for name, port in graph.inputs.items()

@@ -81,10 +81,8 @@ class Planner:
         if best is None:
             return math.inf
         errs_alike = replace(strategy, tiling=best.strategy.tiling) == best.strategy
-        seconds, handicap = (
-            best.solution.seconds if errs_alike else best.step_seconds,
-            self.estimator.handicap,
-        )
+        seconds = best.solution.seconds if errs_alike else best.step_seconds
+        handicap = self.estimator.handicap
         return (1 - WORTHWHILE) * seconds * handicap(best.strategy) / handicap(strategy)
 
     def _fit(self, strategy: Strategy, to_beat: float) -> Plan | None:

@@ -10,9 +10,8 @@ from dataclasses import dataclass
 
 from trainer_compiler.ir import Node
 from trainer_compiler.plan.plan import Plan
-from trainer_compiler.plan.schedule.events import Work
 from trainer_compiler.report import Row
-from trainer_runtime.program import Compute, Entry, Program, Transfer
+from trainer_runtime.program import Compute, Entry, Program, Transfer, Work
 
 ENTRIES: tuple[Entry, ...] = ("micro_step", "update")
 NANOSECONDS = 9  # decimal places

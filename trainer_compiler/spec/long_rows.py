@@ -9,7 +9,7 @@ from trainer_runtime.errors import UserError
 
 
 def context_degrees(model: ModelSpec, ranks: int) -> list[int]:
-    """Rising, from 1."""
+    """The numbers of ranks that can share a row, rising from 1."""
     most = math.gcd(ranks, *_head_counts(model).values())
     return [degree for degree in range(1, most + 1) if most % degree == 0]
 
@@ -30,7 +30,7 @@ def check_context_degree(degree: int, model: ModelSpec, ranks: int) -> None:
 
 
 def _head_counts(model: ModelSpec) -> dict[str, int]:
-    """Of the heads that are dealt to the ranks. Attention's key heads are copied where they are too few."""
+    """Counts the heads that are dealt to the ranks. Attention's key heads are copied if too few."""
     counts = {}
     if "full_attention" in model.layer_types:
         counts["attention's query heads"] = model.num_attention_heads

@@ -14,7 +14,7 @@ from trainer_runtime.data.tokenizer import ALIAS_MARK, Tokenizer, alias_of
 
 
 class Escapes:
-    """Tokenizes text in which special tokens, and the `markers` too, may have been escaped."""
+    """Finds special tokens and `markers` in users' text, and trades their spellings for their aliases."""
 
     def __init__(self, tokenizer: Tokenizer, markers: Collection[str] = ()) -> None:
         self._plain, self._spellings = tokenizer, tokenizer.special_spellings.union(markers)
@@ -23,7 +23,7 @@ class Escapes:
 
     @cached_property
     def tokenizer(self) -> Tokenizer:
-        """The one that reads what `traded` gives. Few files need it."""
+        """The tokenizer that reads what `traded` gives. Few files need it."""
         return self._plain.reading_as_text(self._spellings)
 
     def first_in(self, value: Any) -> str | None:

@@ -69,10 +69,8 @@ class RowContents:
             inputs[EXTRA_TARGETS] = np.full((seq_len, extra), NO_TARGET, np.int32)
             inputs[EXTRA_WEIGHTS] = np.zeros((seq_len, extra), np.float32)
             given = slots, slice(self.targets.shape[1] - 1)
-            inputs[EXTRA_TARGETS][given], inputs[EXTRA_WEIGHTS][given] = (
-                self.targets[:, 1:],
-                self.weights[:, 1:],
-            )
+            inputs[EXTRA_TARGETS][given] = self.targets[:, 1:]
+            inputs[EXTRA_WEIGHTS][given] = self.weights[:, 1:]
         return inputs
 
 
@@ -122,9 +120,8 @@ class PackedDocuments:
 
     def _places_of(self, members: np.ndarray) -> np.ndarray:
         starts, lengths = self._documents.bounds[members], self._documents.lengths[members]
-        places: np.ndarray = np.repeat(starts - (np.cumsum(lengths) - lengths), lengths) + np.arange(
-            lengths.sum()
-        )
+        shifts = np.repeat(starts - (np.cumsum(lengths) - lengths), lengths)
+        places: np.ndarray = shifts + np.arange(lengths.sum())
         return places
 
     def _plain_rows(self, numbers: np.ndarray, row_len: int) -> Iterator[tuple[np.ndarray, list[int]]]:

@@ -63,9 +63,8 @@ class _Leader:
 
     def run(self, body: Body[Result], stop: StopRequest) -> list[Result]:
         try:
-            with (
-                self._handshake.published()
-            ):  # only now, or a job whose port is taken would replace another's
+            # Only now, or a job whose port is taken would replace another's secret.
+            with self._handshake.published():
                 return watch_over(body, [self._peers], stop, self._tick)
         finally:
             self._listener.close()

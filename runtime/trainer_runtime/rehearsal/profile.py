@@ -7,14 +7,12 @@ from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
 from typing import Any
 
-from trainer_runtime.program import Collective, Compute, Entry, Gemm, Program, Transfer
+from trainer_runtime.program import Compute, Entry, Gemm, Program, Work
 from trainer_runtime.rehearsal.lone_rank import Spans
 
 FORMAT_VERSION = 1
 PROFILE_FILE = "profile.json"
 LONGEST_GAPS = 5
-
-Work = Compute | Collective | Transfer
 
 
 @dataclass(frozen=True)

@@ -28,10 +28,8 @@ class Objective:
 
     def figures(self, batch: Batch, outcome: Outcome) -> dict[str, float | None]:
         """The update's `loss`, and the other means that the Program measures, as the logs name them."""
-        count, loss = (
-            batch.num_targets,
-            outcome.sums[WEIGHTED_LOSS_SUM] if self._is_weighted else outcome.loss,
-        )
+        count = batch.num_targets
+        loss = outcome.sums[WEIGHTED_LOSS_SUM] if self._is_weighted else outcome.loss
         figures = {"loss": loss if count else None}
         if (hits := outcome.sums.get("token_hits_sum")) is not None:
             figures["mean_token_accuracy"] = hits / count if count else None

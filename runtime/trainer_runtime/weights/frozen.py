@@ -14,12 +14,11 @@ from trainer_runtime.program import CheckpointTensor, FrozenGroup, Program
 from trainer_runtime.rank import Rank
 from trainer_runtime.system.parallel import map_ahead, reading_threads
 from trainer_runtime.system.progress import ProgressBar
-from trainer_runtime.tensor import NUMPY_DTYPES, Tensor
+from trainer_runtime.tensor import LARGEST_E4M3, NUMPY_DTYPES, Tensor
 from trainer_runtime.weights.layout import Weights, WrappedWeights, read_stored
 from trainer_runtime.weights.shards import SPAN_ELEMENTS, RangeFiller, Run, fill_runs, runs_into
 from trainer_runtime.weights.tensor_files import FLOAT_DTYPES, largest_magnitude
 
-_LARGEST_E4M3 = 448.0
 _LOOK_UP_ELEMENTS = 1 << 17  # at a time, so that NumPy's copy of them as indices stays in the cache
 
 
@@ -45,7 +44,7 @@ def e4m3_scale(largest: float) -> float:
     """The least power of two that brings a magnitude within E4M3's range, or NaN if none does."""
     if not math.isfinite(largest):
         return math.nan
-    return 2.0 ** math.ceil(math.log2(max(largest / _LARGEST_E4M3, 2.0**-126)))
+    return 2.0 ** math.ceil(math.log2(max(largest / LARGEST_E4M3, 2.0**-126)))
 
 
 def _runs_by_scale(group: FrozenGroup, tensor: CheckpointTensor, shard: int) -> Iterator[tuple[Run, int]]:

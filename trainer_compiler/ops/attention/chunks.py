@@ -70,10 +70,8 @@ class Chunking:
     @property
     def widths(self) -> list[int]:
         """The most blocks that each tile may need, from the last tile to the first."""
-        tiles, reach = (
-            ceil_div(self.sizes.tokens, TILE),
-            ceil_div(self.longest_document, TILE) + 2 * self.span - 1,
-        )
+        tiles = ceil_div(self.sizes.tokens, TILE)
+        reach = ceil_div(self.longest_document, TILE) + 2 * self.span - 1
         return [round_up(min(tile, reach), self.span) for tile in range(tiles, 0, -1)]
 
     @property

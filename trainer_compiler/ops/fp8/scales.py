@@ -20,13 +20,12 @@ from trainer_compiler.ops.launch.implementation import (
     implements,
 )
 from trainer_runtime.program import Zero
-from trainer_runtime.tensor import NUMPY_DTYPES, DType, Tensor
+from trainer_runtime.tensor import LARGEST_E4M3, NUMPY_DTYPES, DType, Tensor
 
 Along = Literal["rows", "columns"]
 # Scales that a kernel finds while it writes its results. Each (result, along) is an output after those.
 Found = tuple[tuple[int, Along], ...]
 SCALE_TYPE = Type("f32", (1,))
-_LARGEST_E4M3 = 448.0
 _SMALLEST_SCALE = 2.0**-126  # the least whose inverse is finite too
 
 
@@ -40,7 +39,7 @@ def scale_for(magnitudes: np.ndarray) -> np.ndarray:
 
     E4M3 has no infinity, so it is the scale that carries such a value on into the matmuls and the loss.
     """
-    fraction, exponent = np.frexp(np.maximum(magnitudes / np.float64(_LARGEST_E4M3), _SMALLEST_SCALE))
+    fraction, exponent = np.frexp(np.maximum(magnitudes / np.float64(LARGEST_E4M3), _SMALLEST_SCALE))
     scales = np.ldexp(1.0, exponent - (fraction == 0.5))
     return np.where(np.isfinite(magnitudes), scales, np.nan).astype(np.float32)
 

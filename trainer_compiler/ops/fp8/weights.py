@@ -92,9 +92,8 @@ class QuantiseShard(_OnShard, name="quantise_shard"):
 
     def reference(self, inputs: Sequence[np.ndarray]) -> Sequence[np.ndarray]:
         shard, (rank,), scales, settings, (seed,) = inputs
-        scales = (scales.reshape(-1, self.experts).max(axis=0) * stretch(settings, seed, self.salt)).astype(
-            np.float32
-        )
+        largest = scales.reshape(-1, self.experts).max(axis=0)
+        scales = (largest * stretch(settings, seed, self.salt)).astype(np.float32)
         spans = zip(self.spans(shard.astype(np.float32), rank), scales, strict=True)
         slots = np.full((self.ranks, shard.size), np.nan, np.float32)
         slots[int(rank) % self.ranks] = rounded(

@@ -124,9 +124,7 @@ class PortableSharedGate(Implementation[Operator]):
         return None if self.inputs[0].dtype == "bf16" else f"takes bf16, not {self.inputs[0].dtype}"
 
     def calls(self, inputs: Tensors, outputs: Tensors, workspace: Tensors) -> Sequence[Call]:
-        kernel, tokens = (
-            Kernel(HEADER, self.operator.name, {"columns": inputs[0].shape[1]}, 256),
-            inputs[0].shape[0],
-        )
+        kernel = Kernel(HEADER, self.operator.name, {"columns": inputs[0].shape[1]}, 256)
+        tokens = inputs[0].shape[0]
         tensors = self.operator.named(inputs) | {"out": outputs[0]}
         return [kernel.launch(ceil_div(tokens, kernel.threads), **tensors, tokens=tokens)]

@@ -105,7 +105,7 @@ def _stem(matmul: Node, factor: str) -> str:
 
 class _Copies:
     def __init__(self, sharded: Sharded) -> None:
-        self.builder, self._ranks = Builder(Graph(sharded.graph.inputs, (), {})), sharded.ranks
+        self.builder, self._ranks = Builder.over(sharded.graph.inputs), sharded.ranks
         self._made: dict[tuple[Value, Along], Value] = {}
         self._wanted: dict[Value, set[Along]] = defaultdict(set)
         self._wanted_scales: dict[Value, set[Along]] = defaultdict(set)

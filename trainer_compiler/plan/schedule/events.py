@@ -4,9 +4,8 @@ from __future__ import annotations
 
 from collections.abc import Sequence
 
-from trainer_runtime.program import STREAMS, Collective, Compute, Instruction, Record, Stream, Transfer, Wait
+from trainer_runtime.program import STREAMS, Compute, Instruction, Record, Stream, Wait, Work
 
-Work = Compute | Collective | Transfer
 # The instruction's position, the arena, the first byte, one past the last, and whether it writes.
 Access = tuple[int, str, int, int, bool]
 

@@ -157,7 +157,7 @@ class TurnFinder:
         return turns
 
     def _by_prefixes(self, messages: list[Message], tools: Tools, rendering: Rendering) -> Turns:
-        """Finds each turn by two renderings, for templates that copy messages or gather their text."""
+        """Finds the turns by two renderings each, for templates that copy messages or use a variable."""
         turns: Turns = {}
         text, answers = rendering.text, assistants(messages)
         end, slow_turns = 0, 0

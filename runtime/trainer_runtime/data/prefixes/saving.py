@@ -39,7 +39,7 @@ class Saving:
 
 
 def find_saving(unshared: Packing) -> Saving | None:
-    """What sharing prefixes would save on these rows, or None if it would not pay."""
+    """The best factor for these rows and what it saves, or None if sharing would not pay."""
     corpus, counts = unshared.corpus, unshared.counts
     if corpus.documents_per_row or corpus.paired:
         return None

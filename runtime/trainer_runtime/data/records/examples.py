@@ -282,10 +282,8 @@ def _completion(fields: Fields) -> Chat | Completion | None:
     if "prompt" not in fields or fields.keys().isdisjoint(("completion", "response")):
         return None
     is_raw = "completion" in fields and not fields.get("system")
-    prompt, completion = (
-        fields.pop("prompt"),
-        fields.pop("completion" if "completion" in fields else "response"),
-    )
+    prompt = fields.pop("prompt")
+    completion = fields.pop("completion" if "completion" in fields else "response")
     if isinstance(prompt, list) or isinstance(completion, list) or is_message(completion):
         context = [{TRAINED: None, **message} for message in _turns(prompt, "user", "'prompt'")]
         answer = _turns(completion, "assistant", "'completion'")

@@ -12,7 +12,7 @@ from trainer_runtime.devices.cpu.collectives import CpuTransport
 from trainer_runtime.devices.cpu.debug import WorstCaseExecution
 from trainer_runtime.devices.peers import Peers
 from trainer_runtime.errors import UserError
-from trainer_runtime.program import Collective, Compute, Entry, Instruction, Program, Transfer
+from trainer_runtime.program import Collective, Compute, Entry, Instruction, Program, Transfer, Work
 from trainer_runtime.rank import Filling, References, check_values
 from trainer_runtime.system.parallel import map_ahead, reading_threads
 from trainer_runtime.tensor import NUMPY_DTYPES, Tensor
@@ -79,7 +79,7 @@ class CpuRank:
         """Runs an entry point, and gives the start and the seconds of its work, by instruction index."""
         spans, origin = {}, time.perf_counter()
         for index, instruction in enumerate(self.program.entries[entry]):
-            if isinstance(instruction, Compute | Collective | Transfer):
+            if isinstance(instruction, Work):
                 start = time.perf_counter()
                 self._execute(instruction)
                 spans[index] = (start - origin, time.perf_counter() - start)
