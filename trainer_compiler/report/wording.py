@@ -50,10 +50,6 @@ def rate(value: float, unit: str) -> str:
     return f"{value:,.0f} {unit}"
 
 
-def count(number: int, noun: str) -> str:
-    return f"{number:,} {noun}{'s' * (number != 1)}"
-
-
 def part_name(part: str) -> str:
     """What a reader is shown for a `part` of report.json."""
     return "matmuls" if part == "matrix products" else part
@@ -94,7 +90,7 @@ def fp8(report: Report) -> list[str]:
     flops = [
         sum(row["flops"] for row in report["timeline"] if row["fp8"] == is_fp8) for is_fp8 in (True, False)
     ]
-    lines = [f"{flops[0] / sum(flops):.0%} of the FLOPs. The rest, with attention and the head, is bf16."]
+    lines = [f"{flops[0] / sum(flops):.0%} of the FLOPs. The rest, with most of attention, is bf16."]
     for phase in "forward", "backward":
         if rows := [row for row in report["fp8"] if row["phase"] == phase]:
             lines.append(f"{phase.capitalize()} matmuls: {_by_layers(rows)}.")
