@@ -5,7 +5,8 @@ from pathlib import Path
 import numpy as np
 
 from trainer_runtime.data import Corpus
-from trainer_runtime.data.tokens.token_cache import INDEX, NO_LABELS, Entry, count_targets
+from trainer_runtime.data.tokens.token_cache import INDEX, NO_LABELS, Entry
+from trainer_runtime.data.tokens.tokenized import count_targets
 from trainer_runtime.program import NO_TARGET
 
 # Around the convolution's taps and the delta rule's chunk.

@@ -24,7 +24,8 @@ from trainer_runtime.data.records.named_formats import RECORD_FORMATS
 from trainer_runtime.data.rows import Packing
 from trainer_runtime.data.tokens.documents import DocumentReader
 from trainer_runtime.data.tokens.images import CorpusImages, with_checked_images
-from trainer_runtime.data.tokens.token_cache import Entry, Tally, cached_entry, digest
+from trainer_runtime.data.tokens.token_cache import Entry, cached_entry, digest
+from trainer_runtime.data.tokens.tokenized import Tally
 from trainer_runtime.errors import UserError
 from trainer_runtime.system.terminal_text import printable
 

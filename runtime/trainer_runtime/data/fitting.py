@@ -9,7 +9,8 @@ import numpy as np
 from trainer_runtime.data.formats.files import DataFile
 from trainer_runtime.data.images.placing import before_image
 from trainer_runtime.data.options import DataOptions
-from trainer_runtime.data.tokens.token_cache import NO_LABELS, Entry, Tally, count_targets
+from trainer_runtime.data.tokens.token_cache import NO_LABELS, Entry
+from trainer_runtime.data.tokens.tokenized import Tally, count_targets
 from trainer_runtime.errors import UserError
 from trainer_runtime.system.terminal_text import counted
 

@@ -9,7 +9,8 @@ import numpy as np
 
 from trainer_runtime.data import packing
 from trainer_runtime.data.images.placing import ImageOf, RowImage, find_images, rope_positions, row_images
-from trainer_runtime.data.tokens.token_cache import NO_LABELS, WEIGHTED, Entry, Tally
+from trainer_runtime.data.tokens.token_cache import NO_LABELS, WEIGHTED, Entry
+from trainer_runtime.data.tokens.tokenized import Tally
 from trainer_runtime.program import EXTRA_TARGETS, EXTRA_WEIGHTS, NO_TARGET, TOKEN_WEIGHTS
 from trainer_runtime.system.terminal_text import counted
 

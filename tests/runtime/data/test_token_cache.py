@@ -15,7 +15,8 @@ import pytest
 from tests.support.corpora import PROSE, documents, jsonl, load, short_chat, tool_chat, write_tokenizer
 from trainer_runtime.data.tokens import eviction, token_cache
 from trainer_runtime.data.tokens.documents import DocumentReader
-from trainer_runtime.data.tokens.token_cache import Document, cached_entry
+from trainer_runtime.data.tokens.token_cache import cached_entry
+from trainer_runtime.data.tokens.tokenized import Document
 from trainer_runtime.errors import UserError
 from trainer_runtime.system.cache import cache_folder
 

@@ -27,7 +27,7 @@ TOKENIZED_FIELDS = (
 
 
 class Ids(NamedTuple):
-    """The arrays of a `token_cache.Document`."""
+    """The arrays of a `tokenized.Document`."""
 
     tokens: np.ndarray
     labels: np.ndarray | None

@@ -23,7 +23,8 @@ from trainer_runtime.data.tokenizer import PROCESSOR_FILES, TOKENIZER_FILES
 from trainer_runtime.data.tokens.images import as_reference
 from trainer_runtime.data.tokens.jobs import JobMaker
 from trainer_runtime.data.tokens.long_text import tidy_ends
-from trainer_runtime.data.tokens.token_cache import Document, Notice, file_digest
+from trainer_runtime.data.tokens.token_cache import file_digest
+from trainer_runtime.data.tokens.tokenized import Document, Notice
 from trainer_runtime.data.tokens.tokenizing import Item, encode_stream
 from trainer_runtime.errors import UserError
 from trainer_runtime.system.progress import ProgressBar

@@ -26,7 +26,8 @@ from trainer_runtime.data.images.placing import FIRST_IMAGE
 from trainer_runtime.data.images.processor import ImageProcessor
 from trainer_runtime.data.problems import MAY_SKIP, BadRecord
 from trainer_runtime.data.records.media import ImageSource
-from trainer_runtime.data.tokens.token_cache import Document, Entry, Notice, cached_entry, digest
+from trainer_runtime.data.tokens.token_cache import Entry, cached_entry, digest
+from trainer_runtime.data.tokens.tokenized import Document, Notice
 from trainer_runtime.errors import UserError
 from trainer_runtime.system.parallel import map_ahead
 from trainer_runtime.system.progress import ProgressBar, with_progress

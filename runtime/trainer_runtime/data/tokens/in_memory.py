@@ -19,7 +19,7 @@ from trainer_runtime.data.records.media import ImageSource
 from trainer_runtime.data.records.padding import without_padding
 from trainer_runtime.data.tokens.images import expanded
 from trainer_runtime.data.tokens.jobs import JobMaker
-from trainer_runtime.data.tokens.token_cache import Document, Notice
+from trainer_runtime.data.tokens.tokenized import Document, Notice
 from trainer_runtime.data.tokens.tokenizing import Item, encode_stream
 from trainer_runtime.errors import UserError
 from trainer_runtime.system.parallel import map_ahead

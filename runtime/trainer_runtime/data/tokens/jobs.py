@@ -31,7 +31,7 @@ from trainer_runtime.data.records.token_ids import read_tokenized
 from trainer_runtime.data.tokenizer import Tokenizer, load_tokenizer
 from trainer_runtime.data.tokens.control_tokens import ControlTokens
 from trainer_runtime.data.tokens.long_text import cut_into_parts
-from trainer_runtime.data.tokens.token_cache import Document, Notice, count_targets
+from trainer_runtime.data.tokens.tokenized import Document, Notice, count_targets
 from trainer_runtime.data.tokens.tokenizing import NO_TARGETS, AnswerJob, Item, MaskedJob, TextJob
 
 _MOST_WARNINGS = 40

@@ -10,7 +10,7 @@ import numpy as np
 from trainer_runtime.data.records.media import ImageSource
 from trainer_runtime.data.tokenizer import CharacterRange, Tokenizer
 from trainer_runtime.data.tokens.long_text import Part, cut_into_parts
-from trainer_runtime.data.tokens.token_cache import Document, Notice, count_targets
+from trainer_runtime.data.tokens.tokenized import Document, Notice, count_targets
 from trainer_runtime.program import NO_TARGET
 
 _BATCH_CHARACTERS = 2**20
