@@ -22,6 +22,11 @@ def is_of_text_model(name: str) -> bool:
     return name.startswith(("model.layers.", "model.norm", *VOCABULARY))
 
 
+def is_within(name: str, ends: Sequence[str]) -> bool:
+    """Whether a tensor lies in a module whose path has one of these ends, as `modules_to_save` means them."""
+    return any(name.rsplit(".", up)[0].endswith(tuple(ends)) for up in range(1, name.count(".") + 1))
+
+
 def vocabulary_module(name: str) -> str | None:
     """The embedding or the head, if this is a name for one."""
     return next((it for it in VOCABULARY if it.rpartition(".")[2] == name.rpartition(".")[2]), None)

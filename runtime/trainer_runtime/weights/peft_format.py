@@ -17,6 +17,7 @@ from trainer_runtime.weights.adapter_names import (
     ROWS_SUFFIX,
     adapted_modules,
     is_of_text_model,
+    is_within,
     matching_key,
     matrix_names,
     module_of,
@@ -93,7 +94,7 @@ def program_name(stored: str, config: Mapping[str, Any]) -> str | None:
     saved = list(config.get("modules_to_save") or ())
     if config.get("ensure_weight_tying") and any(it.endswith("embed_tokens") for it in saved):
         saved.append(HEAD)
-    if any(path.rsplit(".", up)[0].endswith(tuple(saved)) for up in range(1, path.count(".") + 1)):
+    if is_within(path, saved):
         return saved_name(name)
     return name.replace(_WITHIN_ROWS, "").replace(_INNER_WRAPPER, "")
 

@@ -20,6 +20,7 @@ from trainer_runtime.weights.adapter_names import (
     ROWS_SUFFIX,
     VOCABULARY,
     is_of_text_model,
+    is_within,
     matrix_names,
     module_of,
     original_of,
@@ -42,6 +43,7 @@ from trainer_runtime.weights.side_files import read_side_files
 from trainer_runtime.weights.tensor_files import FLOAT_DTYPES, TensorFile
 
 _SAMPLE_ELEMENTS = 64
+_TOWER = "model.visual."
 
 
 @dataclass
@@ -155,10 +157,18 @@ class StoredAdapter:
             for module, ids in self.tokens.items()
         }
         for name in self.shapes:
-            if name not in expected and (is_of_text_model(name) or whole):
+            if name not in expected and (whole or not name.startswith(_TOWER)):
                 expected |= self._shapes_beside(name, base, base_name)
         if not self.sizes:
             raise UserError(f"{self.folder / ADAPTER_FILE} holds no LoRA matrix. Save the adapter again.")
+        saved = list(filter(None, map(original_of, self.shapes)))
+        for end in self.config.get("modules_to_save") or ():
+            names = [it for it in base if is_of_text_model(it) and is_within(it, [end])]
+            if names and not any(is_within(it, [end]) for it in saved):
+                raise UserError(
+                    f"{self.folder} lacks {names[0]}, though its modules_to_save has {end!r}. Save the "
+                    "adapter again with PEFT's `save_pretrained`."
+                )
         for name, shape in expected.items():
             if (found := self.shapes.get(name)) != shape:
                 has = f"holds {name} with shape {list(found)}" if found else f"lacks {name}"
