@@ -49,7 +49,8 @@ _FIXED = {
     "no_shuffle": "had another choice of --no-shuffle",
 }
 _FINGERPRINTS = {
-    "trained": "trains other tensors, by its --lora-target-modules, --freeze, --train-only or --train-mtp",
+    "trained": "trains other tensors, by its --lora-target-modules, --lora-modules-to-save, --freeze, "
+    "--train-only or --train-mtp",
     "lora_modules": "had another --lora-rank-pattern, --lora-alpha-pattern or --lora-trainable-token-indices",
     "model_fingerprint": "started from other weights",
     "model_checksum": "started from other weights",

@@ -163,10 +163,10 @@ class StoredAdapter:
             raise UserError(f"{self.folder / ADAPTER_FILE} holds no LoRA matrix. Save the adapter again.")
         saved = list(filter(None, map(original_of, self.shapes)))
         for end in self.config.get("modules_to_save") or ():
-            names = [it for it in base if is_of_text_model(it) and is_within(it, [end])]
-            if names and not any(is_within(it, [end]) for it in saved):
+            wanted = (it for it in base if is_of_text_model(it) and is_within(it, [end]))
+            if not any(is_within(it, [end]) for it in saved) and (lacking := next(wanted, None)):
                 raise UserError(
-                    f"{self.folder} lacks {names[0]}, though its modules_to_save has {end!r}. Save the "
+                    f"{self.folder} lacks {lacking}, though its modules_to_save has {end!r}. Save the "
                     "adapter again with PEFT's `save_pretrained`."
                 )
         for name, shape in expected.items():

@@ -217,3 +217,19 @@ def test_a_config_that_does_not_describe_its_tensors_is_refused(tmp_path, change
     config.write_text(json.dumps(json.loads(config.read_text()) | change))
     with pytest.raises(UserError, match=words):
         export_folder(theirs, tmp_path / "merged", merge=True)
+
+
+@pytest.mark.parametrize(
+    ("old", "new", "words"),
+    [
+        ("lm_head.weight", "lm_head.modules_to_save.weight", "lacks lm_head.weight"),
+        ("model.layers.0.self_attn", "_orig_mod.model.layers.0.self_attn", "belongs to no projection"),
+    ],
+)
+def test_tensors_under_other_names_are_not_passed_over(tmp_path, old, new, words):
+    job, theirs, _ = written_by_peft(tmp_path, UNTIED, "saved")
+    tensors = safetensors.numpy.load_file(file := theirs / "adapter_model.safetensors")
+    safetensors.numpy.save_file({name.replace(old, new): it for name, it in tensors.items()}, file)
+    trainer(UNTIED).run("eval", model=job["model"], data=job["data"], adapter=theirs).refused(words)
+    with pytest.raises(UserError, match=words):
+        export_folder(theirs, tmp_path / "merged", merge=True)
