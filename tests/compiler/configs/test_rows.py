@@ -7,6 +7,7 @@ from collections import namedtuple
 from pathlib import Path
 
 import pytest
+import safetensors.numpy
 
 from tests.support.trainers import write_records
 from trainer_compiler.emit import nvcc
@@ -31,6 +32,8 @@ def test_auto_gives_updates_and_drops_no_chat(train, lengths, row, updates):
 
 def test_auto_counts_chats_in_the_template_of_the_adapter(train):
     Path("adapter").mkdir()
+    Path("adapter/adapter_config.json").write_text('{"peft_type": "LORA", "r": 2, "lora_alpha": 2}')
+    safetensors.numpy.save_file({}, "adapter/adapter_model.safetensors")
     wordy = "{{ 'Listen. ' * 40 }}{% for m in messages %}{{ m.role }}: {{ m.content }}<|im_end|>{% endfor %}"
     Path("adapter/chat_template.jinja").write_text(wordy)
     command = *FORECAST, "chats.jsonl", "--seq-len", "auto", "--lora-r", "2"
