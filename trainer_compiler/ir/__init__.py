@@ -2,14 +2,14 @@
 
 from trainer_compiler.ir.builder import Builder
 from trainer_compiler.ir.graph import Graph, Node, Value
-from trainer_compiler.ir.operator import Component, FirstTokens, Gradients, Operator, Window
+from trainer_compiler.ir.operator import Component, FullSize, Gradients, Operator, Window
 from trainer_compiler.ir.scope import Scope
 from trainer_compiler.ir.types import GraphError, Type, require, wide
 
 __all__ = [
     "Builder",
     "Component",
-    "FirstTokens",
+    "FullSize",
     "Gradients",
     "Graph",
     "GraphError",

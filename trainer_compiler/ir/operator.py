@@ -22,16 +22,21 @@ Gradients = Sequence["Value | None"]
 _Operand = TypeVar("_Operand")
 
 
+class FullSize(NamedTuple):
+    """An instruction's tensors, from which a trial's window is cut."""
+
+    inputs: Sequence[Tensor]
+    outputs: Sequence[Tensor]
+    # Cuts a tensor that runs along the row to the row's first tokens, and leaves any other whole.
+    first_tokens: Callable[[Tensor], Tensor]
+
+
 class Window(NamedTuple):
     """Parts of an instruction's tensors on which `operator`'s reference holds without the rest."""
 
     operator: Operator
     inputs: Sequence[Tensor]
     outputs: Sequence[Tensor] | None = None  # by default the start of each, at the size that `infer` gives
-
-
-# Cuts a tensor that runs along the row to the row's first tokens, and leaves any other whole.
-FirstTokens = Callable[[Tensor], Tensor]
 
 
 @dataclass(frozen=True)
@@ -59,6 +64,7 @@ class Operator:
     stream: ClassVar[Stream | None] = "compute"  # None if no instruction comes of it
     prefetched: ClassVar[bool] = False  # it is issued ahead of its reader, so that it overlaps other work
     trails: ClassVar[bool] = False  # it reduces gradients, and may finish while later layers compute
+    tried_whole: ClassVar[bool] = False  # `check` compares all of it, as it is cheap or cannot be cut
 
     def __init_subclass__(cls, name: str | None = None) -> None:
         """Registers the subclass. Programs and hardware specs store `name`, so it never changes."""
@@ -144,11 +150,9 @@ class Operator:
         """The node without those outputs at `unread` that it can leave out. The rest keep their bits."""
         return node
 
-    def trial_window(
-        self, inputs: Sequence[Tensor], outputs: Sequence[Tensor], first_tokens: FirstTokens
-    ) -> Window:
+    def trial_window(self, full: FullSize) -> Window:
         """What `check` compares with the reference, which would take hours at full size."""
-        return Window(self, [first_tokens(tensor) for tensor in inputs])
+        return Window(self, full.inputs if self.tried_whole else [*map(full.first_tokens, full.inputs)])
 
 
 def _encoded_fields(record: Operator | Component) -> dict[str, Any]:

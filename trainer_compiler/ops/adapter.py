@@ -7,7 +7,7 @@ from dataclasses import dataclass
 
 import numpy as np
 
-from trainer_compiler.ir import Builder, FirstTokens, Gradients, Node, Operator, Type, Window, require, wide
+from trainer_compiler.ir import Builder, Gradients, Node, Operator, Type, require, wide
 from trainer_compiler.ops.launch.implementation import (
     Call,
     Implementation,
@@ -16,7 +16,6 @@ from trainer_compiler.ops.launch.implementation import (
     ceil_div,
     implements,
 )
-from trainer_runtime.tensor import Tensor
 
 _TILE = 32  # as in portable/expert_adapter.cuh
 
@@ -30,6 +29,7 @@ class AdapterLayout(Operator):
     """
 
     operands = ("b", "scale")
+    tried_whole = True
 
     rows: int  # of the stacked weight
     blocks: tuple[tuple[int, int], ...]  # for each adapter, its first row there and its number of rows
@@ -45,11 +45,6 @@ class AdapterLayout(Operator):
             columns = slice(index * rank, (index + 1) * rank)
             yield slice(first, first + count), (slice(start, start + count), columns)
             first += count
-
-    def trial_window(
-        self, inputs: Sequence[Tensor], outputs: Sequence[Tensor], first_tokens: FirstTokens
-    ) -> Window:
-        return Window(self, inputs)
 
 
 @dataclass(frozen=True)
@@ -118,13 +113,9 @@ class ExpertAdapterLayout(Operator):
     """
 
     operands = ("b", "scale")
+    tried_whole = True
 
     experts: int
-
-    def trial_window(
-        self, inputs: Sequence[Tensor], outputs: Sequence[Tensor], first_tokens: FirstTokens
-    ) -> Window:
-        return Window(self, inputs)
 
 
 @dataclass(frozen=True)

@@ -11,7 +11,7 @@ from dataclasses import dataclass
 
 import numpy as np
 
-from trainer_compiler.ir import Builder, FirstTokens, Gradients, Node, Operator, Type, Window, require, wide
+from trainer_compiler.ir import Builder, FullSize, Gradients, Node, Operator, Type, Window, require, wide
 from trainer_compiler.ops.launch.column_groups import require_aligned, vector_obstacle
 from trainer_compiler.ops.launch.implementation import (
     Call,
@@ -23,7 +23,6 @@ from trainer_compiler.ops.launch.implementation import (
     round_up,
 )
 from trainer_runtime.program import TRIAL_TOKENS
-from trainer_runtime.tensor import Tensor
 
 # As in portable/dropout.cuh.
 _HEADER, _THREADS, _LONG, _SHORT, _STAGES = "portable/dropout.cuh", 128, 128, 64, 3
@@ -86,11 +85,9 @@ class _Dropped(Operator):
     def overwritable(self, inputs: Sequence[Type]) -> Sequence[tuple[int, int]]:
         return [(0, 3)] if "addend" in self.named(inputs) else []
 
-    def trial_window(
-        self, inputs: Sequence[Tensor], outputs: Sequence[Tensor], first_tokens: FirstTokens
-    ) -> Window:
+    def trial_window(self, full: FullSize) -> Window:
         whole = ("a", "addend") if isinstance(self, DroppedWeightGrad) else ("a",)
-        named = self.named(inputs).items()
+        named = self.named(full.inputs).items()
         return Window(self, [it if name in whole else it.leading(TRIAL_TOKENS) for name, it in named])
 
 

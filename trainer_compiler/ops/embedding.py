@@ -7,7 +7,7 @@ from dataclasses import dataclass, replace
 
 import numpy as np
 
-from trainer_compiler.ir import Builder, FirstTokens, Gradients, Node, Operator, Type, Window, require, wide
+from trainer_compiler.ir import Builder, FullSize, Gradients, Node, Operator, Type, Window, require, wide
 from trainer_compiler.ops.launch.column_groups import VECTOR_SIZE, WARP_SIZE, require_aligned, vector_obstacle
 from trainer_compiler.ops.launch.implementation import (
     Call,
@@ -50,11 +50,9 @@ class Embedding(Operator, name="embedding"):
         (out,) = self.infer(inputs)
         return Type(inputs[0].dtype, out.shape).nbytes + out.nbytes  # only the tokens' rows are read
 
-    def trial_window(
-        self, inputs: Sequence[Tensor], outputs: Sequence[Tensor], first_tokens: FirstTokens
-    ) -> Window:
-        table, tokens = inputs
-        return Window(self, (table.leading(TRIAL_VOCABULARY), first_tokens(tokens)))
+    def trial_window(self, full: FullSize) -> Window:
+        table, tokens = full.inputs
+        return Window(self, (table.leading(TRIAL_VOCABULARY), full.first_tokens(tokens)))
 
 
 @dataclass(frozen=True)
@@ -87,11 +85,9 @@ class EmbeddingGrad(Operator, name="embedding_grad"):
     def updates(self, inputs: Sequence[Type]) -> Sequence[tuple[int, int]]:
         return [(0, 2)] if "addend" in self.named(inputs) else []
 
-    def trial_window(
-        self, inputs: Sequence[Tensor], outputs: Sequence[Tensor], first_tokens: FirstTokens
-    ) -> Window:
-        dy, tokens, *addend = inputs
-        windows = first_tokens(dy), first_tokens(tokens), *(t.leading(TRIAL_VOCABULARY) for t in addend)
+    def trial_window(self, full: FullSize) -> Window:
+        dy, tokens, *addend = full.inputs
+        windows = *map(full.first_tokens, (dy, tokens)), *(t.leading(TRIAL_VOCABULARY) for t in addend)
         return Window(replace(self, vocab_size=min(self.vocab_size, TRIAL_VOCABULARY)), windows)
 
 

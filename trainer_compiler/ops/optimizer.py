@@ -9,7 +9,7 @@ from typing import NamedTuple
 
 import numpy as np
 
-from trainer_compiler.ir import FirstTokens, Operator, Type, Window, require
+from trainer_compiler.ir import FullSize, Operator, Type, Window, require
 from trainer_compiler.ops.launch.implementation import (
     Call,
     Implementation,
@@ -20,7 +20,7 @@ from trainer_compiler.ops.launch.implementation import (
 )
 from trainer_compiler.ops.pointwise import TRIAL_ELEMENTS
 from trainer_runtime.program import OUTCOME, SETTINGS, Zero
-from trainer_runtime.tensor import DType, Tensor
+from trainer_runtime.tensor import DType
 
 HEADER = "portable/optimizer.cuh"
 SUMS_HEADER = "portable/sums.cuh"
@@ -74,10 +74,8 @@ class CastShard(Operator, name="cast_shard"):
     def traffic(self, inputs: Sequence[Type]) -> int:
         return sum(type.nbytes for type in inputs) + self.infer(inputs)[0].nbytes // self.ranks
 
-    def trial_window(
-        self, inputs: Sequence[Tensor], outputs: Sequence[Tensor], first_tokens: FirstTokens
-    ) -> Window:
-        return Window(replace(self, ranks=1), [tensor.leading(TRIAL_ELEMENTS) for tensor in inputs])
+    def trial_window(self, full: FullSize) -> Window:
+        return Window(replace(self, ranks=1), [tensor.leading(TRIAL_ELEMENTS) for tensor in full.inputs])
 
 
 @dataclass(frozen=True)
@@ -85,6 +83,7 @@ class Sum(Operator, name="sum"):
     """(x[, total [1]]) -> total + the sum of x or of its squares, added up in f64."""
 
     operands = ("x", "total")
+    tried_whole = True
 
     squares: bool
 
@@ -105,11 +104,6 @@ class Sum(Operator, name="sum"):
 
     def updates(self, inputs: Sequence[Type]) -> Sequence[tuple[int, int]]:
         return [(0, 1)] if "total" in self.named(inputs) else []
-
-    def trial_window(
-        self, inputs: Sequence[Tensor], outputs: Sequence[Tensor], first_tokens: FirstTokens
-    ) -> Window:
-        return Window(self, inputs)
 
 
 @dataclass(frozen=True)
@@ -202,10 +196,8 @@ class AdamW(Operator, name="adam_w"):
     def updates(self, inputs: Sequence[Type]) -> Sequence[tuple[int, int]]:
         return [(0, 0), (1, 1), (2, 2)]
 
-    def trial_window(
-        self, inputs: Sequence[Tensor], outputs: Sequence[Tensor], first_tokens: FirstTokens
-    ) -> Window:
-        return Window(self, [tensor.leading(TRIAL_ELEMENTS) for tensor in inputs])
+    def trial_window(self, full: FullSize) -> Window:
+        return Window(self, [tensor.leading(TRIAL_ELEMENTS) for tensor in full.inputs])
 
 
 def _is_wide_vector(x: Type) -> bool:

@@ -8,7 +8,7 @@ from itertools import product
 
 import numpy as np
 
-from trainer_compiler.ir import Builder, FirstTokens, Gradients, Node, Operator, Type, Value, Window, require
+from trainer_compiler.ir import Builder, FullSize, Gradients, Node, Operator, Type, Value, Window, require
 from trainer_compiler.ops.launch.column_groups import vector_lanes
 from trainer_compiler.ops.launch.implementation import (
     Call,
@@ -20,7 +20,6 @@ from trainer_compiler.ops.launch.implementation import (
     implements,
 )
 from trainer_runtime.program import TRIAL_TOKENS
-from trainer_runtime.tensor import Tensor
 
 TRIAL_ELEMENTS = 1 << 20  # how much of a flat shard `check` compares
 
@@ -100,11 +99,9 @@ class Pointwise(Operator, name="pointwise"):
         operator = replace(self, results=tuple(self.results[index] for index in read))
         return replace(node, operator=operator, outputs=tuple(node.outputs[index] for index in read))
 
-    def trial_window(
-        self, inputs: Sequence[Tensor], outputs: Sequence[Tensor], first_tokens: FirstTokens
-    ) -> Window:
+    def trial_window(self, full: FullSize) -> Window:
         return Window(
-            self, [t.leading(TRIAL_ELEMENTS if len(t.shape) == 1 else TRIAL_TOKENS) for t in inputs]
+            self, [t.leading(TRIAL_ELEMENTS if len(t.shape) == 1 else TRIAL_TOKENS) for t in full.inputs]
         )
 
 

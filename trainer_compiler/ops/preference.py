@@ -8,7 +8,7 @@ from typing import NamedTuple
 
 import numpy as np
 
-from trainer_compiler.ir import Builder, FirstTokens, Gradients, Node, Operator, Type, Window, require
+from trainer_compiler.ir import Builder, Gradients, Node, Operator, Type, require
 from trainer_compiler.ops.launch.column_groups import WARP_SIZE
 from trainer_compiler.ops.launch.implementation import (
     Call,
@@ -19,25 +19,17 @@ from trainer_compiler.ops.launch.implementation import (
     implements,
 )
 from trainer_runtime.program import PAIR_LOSS_TYPES, PAIR_METRICS, Zero
-from trainer_runtime.tensor import Tensor
 
 
 @dataclass(frozen=True)
-class _OverPairs(Operator):
-    def trial_window(
-        self, inputs: Sequence[Tensor], outputs: Sequence[Tensor], first_tokens: FirstTokens
-    ) -> Window:
-        return Window(self, inputs)
-
-
-@dataclass(frozen=True)
-class PairLoss(_OverPairs, name="pair_loss"):
+class PairLoss(Operator, name="pair_loss"):
     """(losses [E], bounds [P, 4], references [P, 2], settings [2]) -> each of PAIR_METRICS, [P].
 
     `losses` are the cross-entropies of whole documents. Only the pairs' losses have a gradient.
     """
 
     operands = ("losses", "bounds", "references", "settings")
+    tried_whole = True
 
     def infer(self, inputs: Sequence[Type]) -> Sequence[Type]:
         losses, bounds, references, settings = inputs
@@ -60,10 +52,11 @@ class PairLoss(_OverPairs, name="pair_loss"):
 
 
 @dataclass(frozen=True)
-class PairLossGrad(_OverPairs, name="pair_loss_grad"):
+class PairLossGrad(Operator, name="pair_loss_grad"):
     """(dpair_losses [P], PairLoss's inputs) -> dlosses [E], which are 0 outside the answers."""
 
     operands = ("dpair_losses", "losses", "bounds", "references", "settings")
+    tried_whole = True
 
     def infer(self, inputs: Sequence[Type]) -> Sequence[Type]:
         require(inputs[0] == PairLoss().infer(inputs[1:])[0], "takes a gradient for each pair's loss")

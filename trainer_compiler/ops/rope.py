@@ -7,7 +7,7 @@ from dataclasses import dataclass, replace
 
 import numpy as np
 
-from trainer_compiler.ir import Builder, FirstTokens, Gradients, Node, Operator, Type, Window, require, wide
+from trainer_compiler.ir import Builder, FullSize, Gradients, Node, Operator, Type, Window, require, wide
 from trainer_compiler.ops.launch.column_groups import VECTOR_SIZE, ColumnGroups, GroupTuning, vector_obstacle
 from trainer_compiler.ops.launch.implementation import (
     Call,
@@ -20,7 +20,6 @@ from trainer_compiler.ops.launch.implementation import (
 from trainer_compiler.ops.norm import WIDEST_HEAD, Norm, NormKernel
 from trainer_compiler.ops.small_weights import SumsWeightGradients
 from trainer_runtime.program import TRIAL_TOKENS
-from trainer_runtime.tensor import Tensor
 
 HEADER = "portable/rope.cuh"
 
@@ -54,10 +53,8 @@ class RopeTable(Operator, name="rope_table"):
     def gradient(self, builder: Builder, node: Node, gradients: Gradients) -> Gradients:
         return (None,)
 
-    def trial_window(
-        self, inputs: Sequence[Tensor], outputs: Sequence[Tensor], first_tokens: FirstTokens
-    ) -> Window:
-        return Window(self, (inputs[0].columns(0, min(TRIAL_TOKENS, inputs[0].shape[-1])),))
+    def trial_window(self, full: FullSize) -> Window:
+        return Window(self, (full.inputs[0].columns(0, min(TRIAL_TOKENS, full.inputs[0].shape[-1])),))
 
 
 @dataclass(frozen=True)

@@ -10,7 +10,7 @@ from dataclasses import dataclass, replace
 
 import numpy as np
 
-from trainer_compiler.ir import Builder, FirstTokens, Gradients, Node, Operator, Type, Window, require
+from trainer_compiler.ir import Builder, FullSize, Gradients, Node, Operator, Type, Window, require
 from trainer_compiler.ops.launch.implementation import (
     Call,
     Implementation,
@@ -23,7 +23,7 @@ from trainer_compiler.ops.matmul.epilogues import StoreWide
 from trainer_compiler.ops.matmul.layout import TN
 from trainer_compiler.ops.matmul.operator import Matmul
 from trainer_runtime.program import TRIAL_TOKENS, TRIAL_VOCABULARY
-from trainer_runtime.tensor import DType, Tensor
+from trainer_runtime.tensor import DType
 
 
 def _check_rows(rows: Type, ids: Type, beside: Type) -> None:
@@ -47,10 +47,8 @@ class OneHot(Operator, name="one_hot"):
         ids, tokens, *_ = *inputs, np.arange(self.count)
         return ((tokens[:, None] == ids).astype(np.float64 if self.dtype == "f64" else np.float32),)
 
-    def trial_window(
-        self, inputs: Sequence[Tensor], outputs: Sequence[Tensor], first_tokens: FirstTokens
-    ) -> Window:
-        ids, *tokens = inputs
+    def trial_window(self, full: FullSize) -> Window:
+        ids, *tokens = full.inputs
         count = min(self.count, TRIAL_TOKENS)
         return Window(replace(self, count=count), [ids, *(it.leading(count) for it in tokens)])
 
@@ -73,10 +71,8 @@ class RowChanges(Operator, name="row_changes"):
     def traffic(self, inputs: Sequence[Type]) -> int:
         return 3 * inputs[0].nbytes
 
-    def trial_window(
-        self, inputs: Sequence[Tensor], outputs: Sequence[Tensor], first_tokens: FirstTokens
-    ) -> Window:
-        rows, ids, table = inputs
+    def trial_window(self, full: FullSize) -> Window:
+        rows, ids, table = full.inputs
         return Window(self, (rows, ids, table.leading(TRIAL_VOCABULARY)))
 
 
@@ -104,10 +100,8 @@ class WithTrainedRows(Operator, name="with_trained_rows"):
     def overwritable(self, inputs: Sequence[Type]) -> Sequence[tuple[int, int]]:
         return [(0, 2)]
 
-    def trial_window(
-        self, inputs: Sequence[Tensor], outputs: Sequence[Tensor], first_tokens: FirstTokens
-    ) -> Window:
-        return Window(self, [*inputs[:2], *map(first_tokens, inputs[2:])])
+    def trial_window(self, full: FullSize) -> Window:
+        return Window(self, [*full.inputs[:2], *map(full.first_tokens, full.inputs[2:])])
 
 
 @implements(OneHot, RowChanges, WithTrainedRows)

@@ -7,15 +7,16 @@ from dataclasses import dataclass
 
 import numpy as np
 
-from trainer_compiler.ir import FirstTokens, Operator, Type, Window, require
+from trainer_compiler.ir import Operator, Type, require
 from trainer_compiler.ops.launch.implementation import Call, Implementation, Kernel, Tensors, implements
 from trainer_compiler.ops.movement.copy_kernel import as_matrix
-from trainer_runtime.tensor import Tensor
 
 
 @dataclass(frozen=True)
 class WeightedSum(Operator, name="weighted_sum"):
     """(values, weights, total [1]) -> total + the sum of the values times their weights, added up in f64."""
+
+    tried_whole = True
 
     def infer(self, inputs: Sequence[Type]) -> Sequence[Type]:
         values, weights, total = inputs
@@ -31,11 +32,6 @@ class WeightedSum(Operator, name="weighted_sum"):
 
     def updates(self, inputs: Sequence[Type]) -> Sequence[tuple[int, int]]:
         return [(0, 2)]
-
-    def trial_window(
-        self, inputs: Sequence[Tensor], outputs: Sequence[Tensor], first_tokens: FirstTokens
-    ) -> Window:
-        return Window(self, inputs)
 
 
 @implements(WeightedSum)

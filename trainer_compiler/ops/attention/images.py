@@ -8,7 +8,7 @@ from typing import ClassVar
 
 import numpy as np
 
-from trainer_compiler.ir import FirstTokens, Operator, Type, Window, require, wide
+from trainer_compiler.ir import FullSize, Operator, Type, Window, require, wide
 from trainer_compiler.ops.attention.operators import REFERENCE_BLOCK, Attention, Sizes
 from trainer_compiler.ops.attention.portable import PortableAttention
 from trainer_compiler.ops.attention.sm90 import HopperAttention
@@ -25,7 +25,6 @@ from trainer_compiler.ops.launch.implementation import (
 )
 from trainer_compiler.ops.rope import Rope
 from trainer_runtime.program import TRIAL_TOKENS
-from trainer_runtime.tensor import Tensor
 
 
 @dataclass(frozen=True)
@@ -73,10 +72,8 @@ class ImageAttention(Operator, name="image_attention"):
     def padding_flops(self, inputs: Sequence[Type]) -> int:
         return self.flops(inputs) * (-self.head_dim % HopperImageAttention.head_multiple) // self.head_dim
 
-    def trial_window(
-        self, inputs: Sequence[Tensor], outputs: Sequence[Tensor], first_tokens: FirstTokens
-    ) -> Window:
-        qkv, bias, table, bounds = inputs
+    def trial_window(self, full: FullSize) -> Window:
+        qkv, bias, table, bounds = full.inputs
         patches = min(TRIAL_TOKENS, qkv.shape[0])
         return Window(self, (qkv.leading(patches), bias, table.leading(patches), bounds.columns(0, patches)))
 

@@ -11,7 +11,7 @@ from dataclasses import dataclass, replace
 
 import numpy as np
 
-from trainer_compiler.ir import FirstTokens, Node, Operator, Type, Window, require
+from trainer_compiler.ir import FullSize, Node, Operator, Type, Window, require
 from trainer_compiler.ops.fp8.scales import Along, rounded, scales_type
 from trainer_compiler.ops.launch.column_groups import require_aligned
 from trainer_compiler.ops.launch.implementation import (
@@ -60,10 +60,8 @@ class Quantise(Operator, name="quantise"):
         operator = replace(self, along=(self.along[read],))
         return replace(node, operator=operator, inputs=inputs, outputs=(node.outputs[read],))
 
-    def trial_window(
-        self, inputs: Sequence[Tensor], outputs: Sequence[Tensor], first_tokens: FirstTokens
-    ) -> Window:
-        x, *scales = inputs
+    def trial_window(self, full: FullSize) -> Window:
+        x, *scales = full.inputs
         pairs = zip(self.along, scales, strict=True)
         windows = [scale.leading(TRIAL_TOKENS) if along == "rows" else scale for along, scale in pairs]
         return Window(self, (x.leading(TRIAL_TOKENS), *windows))
@@ -83,10 +81,8 @@ class Transpose(Operator, name="transpose"):
     def reference(self, inputs: Sequence[np.ndarray]) -> Sequence[np.ndarray]:
         return (np.vstack([matrix.T for matrix in np.vsplit(inputs[0], self.groups)]),)
 
-    def trial_window(
-        self, inputs: Sequence[Tensor], outputs: Sequence[Tensor], first_tokens: FirstTokens
-    ) -> Window:
-        (x,), groups = inputs, min(self.groups, 2)
+    def trial_window(self, full: FullSize) -> Window:
+        (x,), groups = full.inputs, min(self.groups, 2)
         rows = TRIAL_TOKENS if groups == 1 else x.shape[0] // self.groups * groups
         return Window(Transpose(groups), (x.leading(rows),))
 

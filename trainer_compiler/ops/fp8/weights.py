@@ -14,7 +14,7 @@ from dataclasses import dataclass, field, replace
 
 import numpy as np
 
-from trainer_compiler.ir import FirstTokens, Operator, Type, Window, require
+from trainer_compiler.ir import FullSize, Operator, Type, Window, require
 from trainer_compiler.ops.fp8.quantise import size_obstacle
 from trainer_compiler.ops.fp8.scales import rounded, scale_for
 from trainer_compiler.ops.launch.implementation import (
@@ -28,7 +28,6 @@ from trainer_compiler.ops.launch.implementation import (
 from trainer_compiler.ops.optimizer import RANK_TYPE, SETTINGS_TYPE
 from trainer_compiler.ops.pointwise import TRIAL_ELEMENTS
 from trainer_runtime.program import SETTINGS, Zero
-from trainer_runtime.tensor import Tensor
 
 SEED_TYPE = Type("i64", (1,))
 _HEADER, _THREADS, _ELEMENTS = "portable/fp8_weights.cuh", 256, 16
@@ -53,6 +52,8 @@ class _OnShard(Operator):
 class ShardScale(_OnShard, name="shard_scale"):
     """(weights [n], rank) -> [ranks * experts]: this shard's scales in its slot, for an all-gather."""
 
+    tried_whole = True
+
     def infer(self, inputs: Sequence[Type]) -> Sequence[Type]:
         shard, rank = inputs
         require(len(shard.shape) == 1 and rank == RANK_TYPE, "takes a shard and the rank")
@@ -65,11 +66,6 @@ class ShardScale(_OnShard, name="shard_scale"):
             scale_for(np.abs(span).max(initial=0)) for span in self.spans(shard, rank)
         ]
         return (slots.reshape(-1),)
-
-    def trial_window(
-        self, inputs: Sequence[Tensor], outputs: Sequence[Tensor], first_tokens: FirstTokens
-    ) -> Window:
-        return Window(self, inputs)
 
 
 @dataclass(frozen=True)
@@ -104,10 +100,8 @@ class QuantiseShard(_OnShard, name="quantise_shard"):
     def traffic(self, inputs: Sequence[Type]) -> int:
         return inputs[0].nbytes + inputs[0].size
 
-    def trial_window(
-        self, inputs: Sequence[Tensor], outputs: Sequence[Tensor], first_tokens: FirstTokens
-    ) -> Window:
-        return Window(replace(self, ranks=1), (inputs[0].leading(TRIAL_ELEMENTS), *inputs[1:]))
+    def trial_window(self, full: FullSize) -> Window:
+        return Window(replace(self, ranks=1), (full.inputs[0].leading(TRIAL_ELEMENTS), *full.inputs[1:]))
 
 
 def _mix(word: int) -> int:

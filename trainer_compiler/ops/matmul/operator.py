@@ -9,7 +9,7 @@ from functools import cached_property
 
 import numpy as np
 
-from trainer_compiler.ir import Builder, FirstTokens, Gradients, Node, Operator, Type, Window, require
+from trainer_compiler.ir import Builder, FullSize, Gradients, Node, Operator, Type, Window, require
 from trainer_compiler.ops.fp8.scales import Found, found_types, found_values, rounded, without_unread_scales
 from trainer_compiler.ops.matmul.epilogues import Epilogue, Store, StoreWide, Swiglu, SwigluGrad, unrounded
 from trainer_compiler.ops.matmul.grouping import Grouping
@@ -161,10 +161,9 @@ class Matmul(Operator, name="matmul"):
             operator, results = replace(operator, epilogue=epilogue), (results[0], *results[2:])
         return replace(node, operator=operator, outputs=(*results, *found))
 
-    def trial_window(
-        self, inputs: Sequence[Tensor], outputs: Sequence[Tensor], first_tokens: FirstTokens
-    ) -> Window:
+    def trial_window(self, full: FullSize) -> Window:
         """The first rows, where gradients are not zero, and the last columns, where a tile may be ragged."""
+        inputs, outputs = full.inputs, full.outputs
         if self.grouping:
             return self._window_of_first_group(self.grouping, inputs, outputs)
         rows, columns = outputs[0].shape

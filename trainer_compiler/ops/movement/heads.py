@@ -8,7 +8,7 @@ from itertools import accumulate, pairwise
 
 import numpy as np
 
-from trainer_compiler.ir import Builder, FirstTokens, Gradients, Node, Operator, Type, Window, require
+from trainer_compiler.ir import Builder, FullSize, Gradients, Node, Operator, Type, Window, require
 from trainer_compiler.ops.launch.column_groups import vector_lanes
 from trainer_compiler.ops.launch.implementation import (
     Call,
@@ -78,10 +78,8 @@ class DealHeads(HeadCopies, name="deal_heads"):
         assert dy is not None
         return (builder(JoinHeads(**asdict(self)), dy),)
 
-    def trial_window(
-        self, inputs: Sequence[Tensor], outputs: Sequence[Tensor], first_tokens: FirstTokens
-    ) -> Window:
-        x, dealt = self._one_token(inputs[0], outputs[0])
+    def trial_window(self, full: FullSize) -> Window:
+        x, dealt = self._one_token(full.inputs[0], full.outputs[0])
         return Window(self, [x], [dealt])
 
 
@@ -109,10 +107,8 @@ class JoinHeads(HeadCopies, name="join_heads"):
         assert dy is not None
         return (builder(DealHeads(**asdict(self)), dy),)
 
-    def trial_window(
-        self, inputs: Sequence[Tensor], outputs: Sequence[Tensor], first_tokens: FirstTokens
-    ) -> Window:
-        x, dealt = self._one_token(outputs[0], inputs[0])
+    def trial_window(self, full: FullSize) -> Window:
+        x, dealt = self._one_token(full.outputs[0], full.inputs[0])
         return Window(self, [dealt], [x])
 
 

@@ -10,7 +10,7 @@ from dataclasses import dataclass
 
 import numpy as np
 
-from trainer_compiler.ir import Builder, FirstTokens, Gradients, Node, Operator, Type, Window, require
+from trainer_compiler.ir import Builder, FullSize, Gradients, Node, Operator, Type, Window, require
 from trainer_compiler.ops.launch.column_groups import vector_lanes
 from trainer_compiler.ops.launch.implementation import (
     Call,
@@ -52,7 +52,16 @@ class TakeRows(Operator):
 
 
 @dataclass(frozen=True)
-class ExpandRows(TakeRows, name="expand_rows"):
+class _OverCopies(Operator):
+    """An operator whose last input has the bounds of each token's copies."""
+
+    def trial_window(self, full: FullSize) -> Window:
+        *per_token, bounds = full.inputs
+        return Window(self, [*(t.leading(TRIAL_TOKENS) for t in per_token), bounds.leading(TRIAL_TOKENS + 1)])
+
+
+@dataclass(frozen=True)
+class ExpandRows(_OverCopies, TakeRows, name="expand_rows"):
     """(x [T, C], sources [E], copies [E], copy_bounds [T + 1]) -> [E, C], where a row may appear often."""
 
     def infer(self, inputs: Sequence[Type]) -> Sequence[Type]:
@@ -69,11 +78,6 @@ class ExpandRows(TakeRows, name="expand_rows"):
 
     def traffic(self, inputs: Sequence[Type]) -> int:
         return 2 * self.infer(inputs)[0].nbytes  # a long prefix has left the cache before its next copy
-
-    def trial_window(
-        self, inputs: Sequence[Tensor], outputs: Sequence[Tensor], first_tokens: FirstTokens
-    ) -> Window:
-        return _window_with_bounds(self, inputs)
 
 
 @dataclass(frozen=True)
@@ -97,7 +101,7 @@ class SelectRows(TakeRows, name="select_rows"):
 
 
 @dataclass(frozen=True)
-class SumCopies(Operator, name="sum_copies"):
+class SumCopies(_OverCopies, name="sum_copies"):
     """(x [E, C], copies [E], copy_bounds [T + 1]) -> [T, C]: each token's copies, added up in their order."""
 
     def infer(self, inputs: Sequence[Type]) -> Sequence[Type]:
@@ -111,16 +115,6 @@ class SumCopies(Operator, name="sum_copies"):
         sums, copied = np.zeros((len(bounds) - 1, *x.shape[1:]), x.dtype), np.diff(bounds) > 0
         sums[copied] = np.add.reduceat(x[copies[: bounds[-1]]], bounds[:-1][copied], axis=0)
         return (sums,)
-
-    def trial_window(
-        self, inputs: Sequence[Tensor], outputs: Sequence[Tensor], first_tokens: FirstTokens
-    ) -> Window:
-        return _window_with_bounds(self, inputs)
-
-
-def _window_with_bounds(operator: Operator, inputs: Sequence[Tensor]) -> Window:
-    *per_token, bounds = inputs
-    return Window(operator, [*(t.leading(TRIAL_TOKENS) for t in per_token), bounds.leading(TRIAL_TOKENS + 1)])
 
 
 class PortableRowCopies(CopyKernel[Op]):

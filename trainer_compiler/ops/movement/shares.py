@@ -8,7 +8,7 @@ from itertools import accumulate, pairwise
 
 import numpy as np
 
-from trainer_compiler.ir import Builder, FirstTokens, Gradients, Node, Operator, Type, Window, require
+from trainer_compiler.ir import Builder, Gradients, Node, Operator, Type, require
 from trainer_compiler.ops.launch.implementation import (
     Call,
     CType,
@@ -26,6 +26,8 @@ from trainer_runtime.tensor import Tensor
 class Share(Operator):
     """The whole's rows, or a vector's elements, are `sections`. `ranks` neighbours share each equally."""
 
+    tried_whole = True
+
     ranks: int
     sections: tuple[int, ...]
 
@@ -38,11 +40,6 @@ class Share(Operator):
     def _own_rows(self, rank: np.ndarray) -> np.ndarray:
         spans = pairwise(accumulate(self.sections, initial=0))
         return np.hstack([np.arange(*span).reshape(self.ranks, -1)[rank[0] % self.ranks] for span in spans])
-
-    def trial_window(
-        self, inputs: Sequence[Tensor], outputs: Sequence[Tensor], first_tokens: FirstTokens
-    ) -> Window:
-        return Window(self, inputs)
 
 
 @dataclass(frozen=True)

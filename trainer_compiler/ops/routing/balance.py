@@ -11,7 +11,7 @@ from dataclasses import dataclass
 
 import numpy as np
 
-from trainer_compiler.ir import Builder, FirstTokens, Gradients, Node, Operator, Type, Window, require, wide
+from trainer_compiler.ir import Builder, Gradients, Node, Operator, Type, require, wide
 from trainer_compiler.ops.launch.column_groups import VECTOR_SIZE, WARP_SIZE
 from trainer_compiler.ops.launch.implementation import (
     Call,
@@ -22,7 +22,6 @@ from trainer_compiler.ops.launch.implementation import (
     round_up,
 )
 from trainer_compiler.ops.routing.route import RouterKernel, choose, softmax, softmax_gradient
-from trainer_runtime.tensor import Tensor
 
 HEADER = "portable/balance.cuh"
 
@@ -33,12 +32,9 @@ def _width(experts: int) -> int:
 
 @dataclass(frozen=True)
 class _Pooling(Operator):
-    chosen: int
+    tried_whole = True  # every token counts
 
-    def trial_window(
-        self, inputs: Sequence[Tensor], outputs: Sequence[Tensor], first_tokens: FirstTokens
-    ) -> Window:
-        return Window(self, inputs)  # every token counts
+    chosen: int
 
 
 @dataclass(frozen=True)

@@ -7,23 +7,24 @@ from dataclasses import dataclass
 
 import numpy as np
 
-from trainer_compiler.ir import Builder, FirstTokens, Gradients, Node, Operator, Type, Window, require
+from trainer_compiler.ir import Builder, FullSize, Gradients, Node, Operator, Type, Window, require
 from trainer_compiler.ops.launch.implementation import Call, Tensors, implements
 from trainer_compiler.ops.movement.row_copies import PortableRowCopies, TakeRows
-from trainer_runtime.tensor import Tensor
 
 _TRIAL_COLUMNS = 64
 _SCATTERING = 1031  # a prime
 
 
-def _first_columns(operator: Operator, inputs: Sequence[Tensor]) -> Window:
-    """A trial's window: a few columns of all rows, since any row may come from any other."""
-    count = min(_TRIAL_COLUMNS, inputs[0].shape[1])
-    return Window(operator, [it.columns(0, count) if len(it.shape) == 2 else it for it in inputs])
+@dataclass(frozen=True)
+class _Rerouting(Operator):
+    def trial_window(self, full: FullSize) -> Window:
+        """Takes a few columns of all rows, since any row may come from any other."""
+        count = min(_TRIAL_COLUMNS, full.inputs[0].shape[1])
+        return Window(self, [it.columns(0, count) if len(it.shape) == 2 else it for it in full.inputs])
 
 
 @dataclass(frozen=True)
-class Dispatch(TakeRows, name="dispatch"):
+class Dispatch(_Rerouting, TakeRows, name="dispatch"):
     """(x [T, C], sources [R], places) -> [R, C], with zeros in the rows of padding."""
 
     def infer(self, inputs: Sequence[Type]) -> Sequence[Type]:
@@ -39,14 +40,9 @@ class Dispatch(TakeRows, name="dispatch"):
     def typical_indices(self, inputs: Sequence[Type]) -> Mapping[int, np.ndarray]:
         return {2: np.arange(inputs[2].size) * _SCATTERING % inputs[1].size}
 
-    def trial_window(
-        self, inputs: Sequence[Tensor], outputs: Sequence[Tensor], first_tokens: FirstTokens
-    ) -> Window:
-        return _first_columns(self, inputs)
-
 
 @dataclass(frozen=True)
-class Combine(Operator, name="combine"):
+class Combine(_Rerouting, name="combine"):
     """(rows [R, C], sources, places [T * chosen][, addend]) -> [T, C]: each token's rows, summed in order."""
 
     operands = ("rows", "sources", "places", "addend")
@@ -75,11 +71,6 @@ class Combine(Operator, name="combine"):
 
     def overwritable(self, inputs: Sequence[Type]) -> Sequence[tuple[int, int]]:
         return [(0, 3)] if "addend" in self.named(inputs) else []
-
-    def trial_window(
-        self, inputs: Sequence[Tensor], outputs: Sequence[Tensor], first_tokens: FirstTokens
-    ) -> Window:
-        return _first_columns(self, inputs)
 
 
 @implements(Dispatch)

@@ -10,7 +10,7 @@ from dataclasses import dataclass, replace
 
 import numpy as np
 
-from trainer_compiler.ir import FirstTokens, Operator, Type, Window, require
+from trainer_compiler.ir import FullSize, Operator, Type, Window, require
 from trainer_compiler.ops.fp8.quantise import TILE, Quantise, size_obstacle
 from trainer_compiler.ops.launch.column_groups import require_aligned
 from trainer_compiler.ops.launch.implementation import (
@@ -23,7 +23,6 @@ from trainer_compiler.ops.launch.implementation import (
 )
 from trainer_compiler.ops.movement.row_copies import take_rows
 from trainer_runtime.program import TRIAL_TOKENS
-from trainer_runtime.tensor import Tensor
 
 HEADER = "portable/fp8_dispatch.cuh"
 _TRANSPOSED = Quantise(("columns",))
@@ -33,6 +32,8 @@ _TRANSPOSED = Quantise(("columns",))
 class DispatchScales(Operator, name="dispatch_scales"):
     """(scales [T], sources [R]) -> [R]: each row's token's scale, or 1 for padding."""
 
+    tried_whole = True
+
     def infer(self, inputs: Sequence[Type]) -> Sequence[Type]:
         scales, sources = inputs
         require((scales.dtype, sources.dtype) == ("f32", "i32"), "takes scales and each row's token")
@@ -41,11 +42,6 @@ class DispatchScales(Operator, name="dispatch_scales"):
     def reference(self, inputs: Sequence[np.ndarray]) -> Sequence[np.ndarray]:
         scales, sources = inputs
         return (np.where(sources < 0, 1, scales[sources]),)
-
-    def trial_window(
-        self, inputs: Sequence[Tensor], outputs: Sequence[Tensor], first_tokens: FirstTokens
-    ) -> Window:
-        return Window(self, inputs)
 
 
 @dataclass(frozen=True)
@@ -68,11 +64,9 @@ class DispatchQuantise(Operator, name="dispatch_quantise"):
         """The bytes that it moves, if half of the rows are found in L2."""
         return super().traffic(inputs) + self.infer(inputs)[0].size
 
-    def trial_window(
-        self, inputs: Sequence[Tensor], outputs: Sequence[Tensor], first_tokens: FirstTokens
-    ) -> Window:
+    def trial_window(self, full: FullSize) -> Window:
         """Takes a few columns of all tokens, since the first rows may come from any of them."""
-        (x, scales, sources), columns = inputs, min(TILE, inputs[0].shape[1])
+        (x, scales, sources), columns = full.inputs, min(TILE, full.inputs[0].shape[1])
         return Window(self, (x.columns(0, columns), scales.leading(columns), sources.leading(TRIAL_TOKENS)))
 
 

@@ -7,7 +7,7 @@ from dataclasses import dataclass
 
 import numpy as np
 
-from trainer_compiler.ir import Builder, FirstTokens, Gradients, Node, Operator, Type, Window, require, wide
+from trainer_compiler.ir import Builder, Gradients, Node, Operator, Type, require, wide
 from trainer_compiler.ops.launch.column_groups import WARP_SIZE
 from trainer_compiler.ops.launch.implementation import (
     Call,
@@ -19,7 +19,6 @@ from trainer_compiler.ops.launch.implementation import (
     implements,
     round_up,
 )
-from trainer_runtime.tensor import Tensor
 
 HEADER = "portable/routing.cuh"
 ROW_MULTIPLE = 128  # of each expert's run of rows: the rows that one block of a matmul takes
@@ -43,6 +42,8 @@ class Routing(Operator):
     A token's weights are the softmax of its chosen logits if `normalise`, and otherwise of them all.
     """
 
+    tried_whole = True  # a choice's row depends on every other choice
+
     chosen: int
     normalise: bool
 
@@ -52,11 +53,6 @@ class Routing(Operator):
         of_chosen = np.zeros_like(logits)
         np.put_along_axis(of_chosen, choices, softmax(np.take_along_axis(logits, choices, 1)), 1)
         return of_chosen
-
-    def trial_window(
-        self, inputs: Sequence[Tensor], outputs: Sequence[Tensor], first_tokens: FirstTokens
-    ) -> Window:
-        return Window(self, inputs)  # a choice's row depends on every other choice
 
 
 @dataclass(frozen=True)

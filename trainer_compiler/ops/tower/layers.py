@@ -11,12 +11,11 @@ from dataclasses import dataclass
 
 import numpy as np
 
-from trainer_compiler.ir import FirstTokens, Operator, Type, Window, require
+from trainer_compiler.ir import FullSize, Operator, Type, Window, require
 from trainer_compiler.ops.launch.column_groups import GroupTuning
 from trainer_compiler.ops.launch.implementation import implements
 from trainer_compiler.ops.tower.row_kernel import RowKernel
 from trainer_runtime.program import TRIAL_TOKENS
-from trainer_runtime.tensor import Tensor
 
 
 def check_columns(x: Type, *vectors: Type) -> None:
@@ -48,10 +47,8 @@ class LayerNorm(Operator, name="layer_norm"):
         deviation = np.sqrt(np.square(centred).mean(1, keepdims=True) + self.eps)
         return ((centred / deviation * weight + bias).reshape(len(x) // self.joined, -1),)
 
-    def trial_window(
-        self, inputs: Sequence[Tensor], outputs: Sequence[Tensor], first_tokens: FirstTokens
-    ) -> Window:
-        x, *weights = inputs
+    def trial_window(self, full: FullSize) -> Window:
+        x, *weights = full.inputs
         return Window(self, (x.leading(TRIAL_TOKENS - TRIAL_TOKENS % self.joined), *weights))
 
 

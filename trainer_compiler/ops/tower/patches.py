@@ -8,7 +8,7 @@ from dataclasses import dataclass
 
 import numpy as np
 
-from trainer_compiler.ir import FirstTokens, Operator, Type, Window, require
+from trainer_compiler.ir import FullSize, Operator, Type, Window, require
 from trainer_compiler.ops.launch.column_groups import VECTOR_SIZE, GroupTuning, require_aligned
 from trainer_compiler.ops.launch.implementation import (
     Call,
@@ -21,7 +21,7 @@ from trainer_compiler.ops.launch.implementation import (
 from trainer_compiler.ops.tower.layers import check_columns
 from trainer_compiler.ops.tower.row_kernel import HEADER, RowKernel
 from trainer_runtime.program import TRIAL_TOKENS
-from trainer_runtime.tensor import DType, Tensor
+from trainer_runtime.tensor import DType
 
 CHANNELS = 3
 LEVELS = Type("f32", (CHANNELS, 256))
@@ -82,10 +82,8 @@ class AddPositions(Operator, name="add_positions"):
     def overwritable(self, inputs: Sequence[Type]) -> Sequence[tuple[int, int]]:
         return [(0, 0)]
 
-    def trial_window(
-        self, inputs: Sequence[Tensor], outputs: Sequence[Tensor], first_tokens: FirstTokens
-    ) -> Window:
-        x, bias, table, *grids = inputs
+    def trial_window(self, full: FullSize) -> Window:
+        x, bias, table, *grids = full.inputs
         patches = min(TRIAL_TOKENS, x.shape[0])
         return Window(self, (x.leading(patches), bias, table, *(it.columns(0, patches) for it in grids)))
 

@@ -7,12 +7,11 @@ from dataclasses import dataclass
 
 import numpy as np
 
-from trainer_compiler.ir import Builder, FirstTokens, Gradients, Node, Operator, Type, Window, require
+from trainer_compiler.ir import Builder, FullSize, Gradients, Node, Operator, Type, Window, require
 from trainer_compiler.ops.launch.implementation import implements
 from trainer_compiler.ops.tower.layers import check_columns
 from trainer_compiler.ops.tower.row_kernel import RowKernel
 from trainer_runtime.program import TRIAL_TOKENS
-from trainer_runtime.tensor import Tensor
 
 
 @dataclass(frozen=True)
@@ -43,11 +42,9 @@ class BiasScatter(Operator, name="bias_scatter"):
     def updates(self, inputs: Sequence[Type]) -> Sequence[tuple[int, int]]:
         return [(0, 3)]
 
-    def trial_window(
-        self, inputs: Sequence[Tensor], outputs: Sequence[Tensor], first_tokens: FirstTokens
-    ) -> Window:
-        x, _, places, rows = (tensor.leading(TRIAL_TOKENS) for tensor in inputs)
-        return Window(self, (x, inputs[1], places, rows))
+    def trial_window(self, full: FullSize) -> Window:
+        x, _, places, rows = (tensor.leading(TRIAL_TOKENS) for tensor in full.inputs)
+        return Window(self, (x, full.inputs[1], places, rows))
 
 
 @dataclass(frozen=True)
