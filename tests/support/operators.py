@@ -130,7 +130,7 @@ def check_gradient(operator, inputs, outputs=(0,), constants=(), tolerance=1e-6,
     weights = {i: rng.standard_normal(results[i].shape) for i in outputs}
     given = {i: builder.input(f"gradient{i}", results[i].type) for i in outputs}
     values.update({given[i]: weights[i] for i in outputs})
-    gradients = operator.gradient(builder, builder.nodes[0], [given.get(i) for i in range(len(results))])
+    gradients = operator.backward(builder, builder.nodes[0], [given.get(i) for i in range(len(results))])
     for node in builder.nodes:
         values.update(
             zip(node.outputs, node.operator.reference([values[v] for v in node.inputs]), strict=True)

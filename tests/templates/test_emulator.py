@@ -98,8 +98,8 @@ def test_a_wrong_gradient_rule_is_caught():
         name = variant = "swapped"
         infer, reference, named = Matmul().infer, Matmul().reference, Matmul().named
 
-        def gradient(self, builder, node, gradients):
-            return Matmul().gradient(builder, node, gradients)[::-1]
+        def backward(self, builder, node, gradients):
+            return Matmul().backward(builder, node, gradients)[::-1]
 
     with pytest.raises(AssertionError, match="gradient of input 0"):
         check_gradient(Swapped(), list(np.random.default_rng(0).standard_normal((2, 4, 4))))

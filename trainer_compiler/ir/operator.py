@@ -114,9 +114,16 @@ class Operator:
         """
         raise GraphError(f"{self.name} has no reference: the runtime carries it out")
 
-    def gradient(self, builder: Builder, node: Node, gradients: Gradients) -> Gradients:
-        """Builds the inputs' gradients from the outputs'. A weight's gradient has the `wide` dtype."""
+    def gradient(self, builder: Builder, node: Node, dy: Value) -> Gradients:
+        """Builds the inputs' gradients from the first output's. A weight's gradient has the `wide` dtype."""
         raise GraphError(f"{self.name} has no gradient rule")
+
+    def backward(self, builder: Builder, node: Node, gradients: Gradients) -> Gradients:
+        """Builds the inputs' gradients from all the outputs'. By default only the first may have one."""
+        dy, *others = gradients
+        if dy is None or any(others):
+            raise GraphError(f"only the first output of {self.name} has a gradient")
+        return self.gradient(builder, node, dy)
 
     def rate_key(self, tier: str) -> str:
         """The entry of a hardware spec's `[kernel_rates]` that prices it."""

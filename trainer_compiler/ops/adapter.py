@@ -7,7 +7,7 @@ from dataclasses import dataclass
 
 import numpy as np
 
-from trainer_compiler.ir import Builder, Gradients, Node, Operator, Type, require, wide
+from trainer_compiler.ir import Builder, Gradients, Node, Operator, Type, Value, require, wide
 from trainer_compiler.ops.launch.implementation import (
     Call,
     Implementation,
@@ -63,10 +63,8 @@ class SpreadAdapter(AdapterLayout, name="spread_adapter"):
             spread[place] = scale * b[rows]
         return (spread,)
 
-    def gradient(self, builder: Builder, node: Node, gradients: Gradients) -> Gradients:
-        (spread,) = gradients
-        assert spread is not None
-        return builder(SpreadAdapterGrad(self.rows, self.blocks), spread, node.inputs[1]), None
+    def gradient(self, builder: Builder, node: Node, dy: Value) -> Gradients:
+        return builder(SpreadAdapterGrad(self.rows, self.blocks), dy, node.inputs[1]), None
 
 
 @dataclass(frozen=True)
@@ -132,10 +130,8 @@ class StackAdapters(ExpertAdapterLayout, name="stack_adapters"):
         b, scale = inputs
         return (scale * np.vstack([b[:, expert :: self.experts] for expert in range(self.experts)]),)
 
-    def gradient(self, builder: Builder, node: Node, gradients: Gradients) -> Gradients:
-        (stacked,) = gradients
-        assert stacked is not None
-        return builder(StackAdaptersGrad(self.experts), stacked, node.inputs[1]), None
+    def gradient(self, builder: Builder, node: Node, dy: Value) -> Gradients:
+        return builder(StackAdaptersGrad(self.experts), dy, node.inputs[1]), None
 
 
 @dataclass(frozen=True)

@@ -8,7 +8,7 @@ from typing import ClassVar
 
 import numpy as np
 
-from trainer_compiler.ir import Builder, Gradients, Node, Operator, Type, require
+from trainer_compiler.ir import Builder, Gradients, Node, Operator, Type, Value, require
 from trainer_compiler.ops.launch.column_groups import ColumnGroups, GroupTuning, sum_columns, vector_obstacle
 from trainer_compiler.ops.launch.implementation import Call, Implementation, Op, Tensors, implements
 
@@ -28,9 +28,7 @@ class AddBias(Operator, name="add_bias"):
         x, bias = inputs
         return (x + bias,)
 
-    def gradient(self, builder: Builder, node: Node, gradients: Gradients) -> Gradients:
-        (dy,) = gradients
-        assert dy is not None
+    def gradient(self, builder: Builder, node: Node, dy: Value) -> Gradients:
         return dy, builder(AddBiasGrad(), dy)
 
     def overwritable(self, inputs: Sequence[Type]) -> Sequence[tuple[int, int]]:

@@ -11,7 +11,18 @@ from dataclasses import dataclass
 
 import numpy as np
 
-from trainer_compiler.ir import Builder, FullSize, Gradients, Node, Operator, Type, Window, require, wide
+from trainer_compiler.ir import (
+    Builder,
+    FullSize,
+    Gradients,
+    Node,
+    Operator,
+    Type,
+    Value,
+    Window,
+    require,
+    wide,
+)
 from trainer_compiler.ops.launch.column_groups import require_aligned, vector_obstacle
 from trainer_compiler.ops.launch.implementation import (
     Call,
@@ -107,9 +118,8 @@ class DroppedLinear(_Dropped, name="dropped_linear"):
         x, a, keys = inputs
         return (self.mask(keys, x.shape[1]) * x @ a.T,)
 
-    def gradient(self, builder: Builder, node: Node, gradients: Gradients) -> Gradients:
-        (dy,), (x, a, keys) = gradients, node.inputs
-        assert dy is not None
+    def gradient(self, builder: Builder, node: Node, dy: Value) -> Gradients:
+        x, a, keys = node.inputs
         da = builder(DroppedWeightGrad(self.rate, self.site), x, dy, keys, name="weight_gradient")
         return builder(DroppedInputGrad(self.rate, self.site), dy, a, keys, name="input_gradient"), da, None
 

@@ -7,7 +7,18 @@ from dataclasses import dataclass, replace
 
 import numpy as np
 
-from trainer_compiler.ir import Builder, FullSize, Gradients, Node, Operator, Type, Window, require, wide
+from trainer_compiler.ir import (
+    Builder,
+    FullSize,
+    Gradients,
+    Node,
+    Operator,
+    Type,
+    Value,
+    Window,
+    require,
+    wide,
+)
 from trainer_compiler.ops.launch.column_groups import VECTOR_SIZE, WARP_SIZE, require_aligned, vector_obstacle
 from trainer_compiler.ops.launch.implementation import (
     Call,
@@ -41,9 +52,8 @@ class Embedding(Operator, name="embedding"):
         table, tokens = inputs
         return (table[tokens],)
 
-    def gradient(self, builder: Builder, node: Node, gradients: Gradients) -> Gradients:
-        (dy,), (table, tokens) = gradients, node.inputs
-        assert dy is not None
+    def gradient(self, builder: Builder, node: Node, dy: Value) -> Gradients:
+        table, tokens = node.inputs
         return builder(EmbeddingGrad(table.shape[0]), dy, tokens), None
 
     def traffic(self, inputs: Sequence[Type]) -> int:

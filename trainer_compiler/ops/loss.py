@@ -56,7 +56,7 @@ class CrossEntropy(Operator, name="cross_entropy"):
     def reference(self, inputs: Sequence[np.ndarray]) -> Sequence[np.ndarray]:
         return _cross_entropy(self.hits, **self.named(inputs))[1:]
 
-    def gradient(self, builder: Builder, node: Node, gradients: Gradients) -> Gradients:
+    def backward(self, builder: Builder, node: Node, gradients: Gradients) -> Gradients:
         dlosses, *dextra_losses = filter(None, (gradients[0], *gradients[1 + self.hits :]))
         dlogits = builder(CrossEntropyGrad(), dlosses, *node.inputs, *dextra_losses)
         return dlogits, *(None for _ in node.inputs[1:])

@@ -8,7 +8,7 @@ from typing import ClassVar
 
 import numpy as np
 
-from trainer_compiler.ir import Builder, Gradients, Node, Operator, Type, require
+from trainer_compiler.ir import Builder, Gradients, Node, Operator, Type, Value, require
 from trainer_compiler.ops.launch.column_groups import ColumnGroups, GroupTuning, sum_columns, vector_obstacle
 from trainer_compiler.ops.launch.implementation import (
     Call,
@@ -78,9 +78,7 @@ class RmsNorm(Norm, name="rms_norm"):
     def reference(self, inputs: Sequence[np.ndarray]) -> Sequence[np.ndarray]:
         return (self.normalise(*inputs),)
 
-    def gradient(self, builder: Builder, node: Node, gradients: Gradients) -> Gradients:
-        (dy,) = gradients
-        assert dy is not None
+    def gradient(self, builder: Builder, node: Node, dy: Value) -> Gradients:
         return builder.apply(RmsNormGrad(**self.attributes), dy, *node.inputs)
 
     def overwritable(self, inputs: Sequence[Type]) -> Sequence[tuple[int, int]]:
@@ -125,9 +123,7 @@ class GatedRmsNorm(Norm, name="gated_rms_norm"):
         y *= z * sigmoid(z)
         return (y,)
 
-    def gradient(self, builder: Builder, node: Node, gradients: Gradients) -> Gradients:
-        (dy,) = gradients
-        assert dy is not None
+    def gradient(self, builder: Builder, node: Node, dy: Value) -> Gradients:
         return builder.apply(GatedRmsNormGrad(**self.attributes), dy, *node.inputs)
 
     def overwritable(self, inputs: Sequence[Type]) -> Sequence[tuple[int, int]]:

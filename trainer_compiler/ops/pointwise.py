@@ -81,10 +81,8 @@ class Pointwise(Operator, name="pointwise"):
             registers.append(FUNCTIONS[function](*(registers[operand] for operand in operands)))
         return [registers[result] for result in self.results]
 
-    def gradient(self, builder: Builder, node: Node, gradients: Gradients) -> Gradients:
+    def gradient(self, builder: Builder, node: Node, dy: Value) -> Gradients:
         require(self.function is not None, "chains are formed after differentiation")
-        (dy,) = gradients
-        assert dy is not None
         if self.function == "add":
             return dy, dy
         if self.function == "mul":

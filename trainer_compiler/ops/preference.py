@@ -8,7 +8,7 @@ from typing import NamedTuple
 
 import numpy as np
 
-from trainer_compiler.ir import Builder, Gradients, Node, Operator, Type, require
+from trainer_compiler.ir import Builder, Gradients, Node, Operator, Type, Value, require
 from trainer_compiler.ops.launch.column_groups import WARP_SIZE
 from trainer_compiler.ops.launch.implementation import (
     Call,
@@ -46,9 +46,8 @@ class PairLoss(Operator, name="pair_loss"):
             metrics[:, pair.slot] = pair.loss, *pair.logprobs, *pair.rewards, wins
         return list(metrics)
 
-    def gradient(self, builder: Builder, node: Node, gradients: Gradients) -> Gradients:
-        assert gradients[0] is not None
-        return builder(PairLossGrad(), gradients[0], *node.inputs), None, None, None
+    def gradient(self, builder: Builder, node: Node, dy: Value) -> Gradients:
+        return builder(PairLossGrad(), dy, *node.inputs), None, None, None
 
 
 @dataclass(frozen=True)

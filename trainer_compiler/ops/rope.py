@@ -7,7 +7,18 @@ from dataclasses import dataclass, replace
 
 import numpy as np
 
-from trainer_compiler.ir import Builder, FullSize, Gradients, Node, Operator, Type, Window, require, wide
+from trainer_compiler.ir import (
+    Builder,
+    FullSize,
+    Gradients,
+    Node,
+    Operator,
+    Type,
+    Value,
+    Window,
+    require,
+    wide,
+)
 from trainer_compiler.ops.launch.column_groups import VECTOR_SIZE, ColumnGroups, GroupTuning, vector_obstacle
 from trainer_compiler.ops.launch.implementation import (
     Call,
@@ -50,9 +61,6 @@ class RopeTable(Operator, name="rope_table"):
         table = np.hstack([np.cos(angles), np.sin(angles)]) * np.float32(self.scale)
         return (table.astype(np.float32),)
 
-    def gradient(self, builder: Builder, node: Node, gradients: Gradients) -> Gradients:
-        return (None,)
-
     def trial_window(self, full: FullSize) -> Window:
         return Window(self, (full.inputs[0].columns(0, min(TRIAL_TOKENS, full.inputs[0].shape[-1])),))
 
@@ -73,9 +81,7 @@ class Rope(Operator, name="rope"):
         x, table = inputs
         return (_rotate(x, table, self.head_dim, inverse=self.inverse),)
 
-    def gradient(self, builder: Builder, node: Node, gradients: Gradients) -> Gradients:
-        (dy,) = gradients
-        assert dy is not None
+    def gradient(self, builder: Builder, node: Node, dy: Value) -> Gradients:
         return builder(Rope(self.head_dim, not self.inverse), dy, node.inputs[1]), None
 
     def overwritable(self, inputs: Sequence[Type]) -> Sequence[tuple[int, int]]:
@@ -96,9 +102,7 @@ class NormRope(Norm, name="norm_rope"):
         x, w, table = inputs
         return (_rotate(self.normalise(x, w), table, self.width, inverse=False),)
 
-    def gradient(self, builder: Builder, node: Node, gradients: Gradients) -> Gradients:
-        (dy,) = gradients
-        assert dy is not None
+    def gradient(self, builder: Builder, node: Node, dy: Value) -> Gradients:
         return *builder.apply(NormRopeGrad(**self.attributes), dy, *node.inputs), None
 
     def overwritable(self, inputs: Sequence[Type]) -> Sequence[tuple[int, int]]:

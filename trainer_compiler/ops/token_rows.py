@@ -10,7 +10,7 @@ from dataclasses import dataclass, replace
 
 import numpy as np
 
-from trainer_compiler.ir import Builder, FullSize, Gradients, Node, Operator, Type, Window, require
+from trainer_compiler.ir import Builder, FullSize, Gradients, Node, Operator, Type, Value, Window, require
 from trainer_compiler.ops.launch.implementation import (
     Call,
     Implementation,
@@ -65,8 +65,8 @@ class RowChanges(Operator, name="row_changes"):
         rows, ids, table = inputs
         return (rows - table[ids],)
 
-    def gradient(self, builder: Builder, node: Node, gradients: Gradients) -> Gradients:
-        return gradients[0], None, None
+    def gradient(self, builder: Builder, node: Node, dy: Value) -> Gradients:
+        return dy, None, None
 
     def traffic(self, inputs: Sequence[Type]) -> int:
         return 3 * inputs[0].nbytes
@@ -91,9 +91,8 @@ class WithTrainedRows(Operator, name="with_trained_rows"):
         matches = tokens[:, None] == ids
         return (np.where(matches.any(axis=1, keepdims=True), rows[matches.argmax(axis=1)], x),)
 
-    def gradient(self, builder: Builder, node: Node, gradients: Gradients) -> Gradients:
-        (dy,), (_, ids, _, tokens) = gradients, node.inputs
-        assert dy is not None
+    def gradient(self, builder: Builder, node: Node, dy: Value) -> Gradients:
+        _, ids, _, tokens = node.inputs
         matches = builder(OneHot(dy.dtype, dy.shape[0]), ids, tokens)
         return builder(Matmul(TN, StoreWide()), matches, dy, name="rows_gradient"), None, None, None
 

@@ -31,7 +31,7 @@ def differentiate(graph: Graph, losses: Sequence[Loss], weights: Collection[Valu
         if not any(incoming):
             continue
         with builder.within(node.scope, "backward"):
-            for value, part in zip(node.inputs, node.operator.gradient(builder, node, incoming), strict=True):
+            for value, part in zip(node.inputs, node.operator.backward(builder, node, incoming), strict=True):
                 if part is None or value not in varying:
                     continue
                 require(part.shape == value.shape, f"{node.operator.name} gives a misshapen gradient")

@@ -7,7 +7,7 @@ from dataclasses import dataclass
 
 import numpy as np
 
-from trainer_compiler.ir import Builder, Gradients, Node, Operator, Type, require, wide
+from trainer_compiler.ir import Builder, Gradients, Node, Operator, Type, Value, require, wide
 
 # Queries that the references score at once: little of a block is masked, and its scores stay small.
 REFERENCE_BLOCK = 128
@@ -91,12 +91,9 @@ class Attention(Operator, name="attention"):
             logsumexp[:, :, queries] = (peak + np.log(total))[..., 0]
         return result, logsumexp.reshape(sizes.query_heads, sizes.tokens)
 
-    def gradient(self, builder: Builder, node: Node, gradients: Gradients) -> Gradients:
-        dout, dlogsumexp = gradients
-        require(dlogsumexp is None, "the logsumexp serves the backward pass only")
-        assert dout is not None
+    def gradient(self, builder: Builder, node: Node, dy: Value) -> Gradients:
         backward = AttentionGrad(self.head_dim, longest_document=self.longest_document)
-        return *builder.apply(backward, *node.inputs, *node.outputs, dout), None
+        return *builder.apply(backward, *node.inputs, *node.outputs, dy), None
 
     def flops(self, inputs: Sequence[Type]) -> int:
         return 2 * Sizes.of(inputs, self.head_dim).most_matmul_flops(self.longest_document)

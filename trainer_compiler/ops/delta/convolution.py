@@ -7,7 +7,7 @@ from dataclasses import dataclass
 
 import numpy as np
 
-from trainer_compiler.ir import Builder, Gradients, Node, Operator, Type, require
+from trainer_compiler.ir import Builder, Gradients, Node, Operator, Type, Value, require
 from trainer_compiler.ops.launch.implementation import (
     Call,
     Implementation,
@@ -55,9 +55,7 @@ class ConvSilu(Operator, name="conv_silu"):
         u, weight, documents = inputs
         return (FUNCTIONS["silu"](_convolve(_windows(u, weight.shape[1], documents), weight)),)
 
-    def gradient(self, builder: Builder, node: Node, gradients: Gradients) -> Gradients:
-        (dy,) = gradients
-        assert dy is not None
+    def gradient(self, builder: Builder, node: Node, dy: Value) -> Gradients:
         return *builder.apply(ConvSiluGrad(), *node.inputs, dy), None
 
 

@@ -49,7 +49,7 @@ class DeltaGates(Operator, name="delta_gates"):
         b, a = np.split(ba, 2, axis=1)
         return _sigmoid(b), -np.exp(a_log) * _softplus(a + dt_bias)
 
-    def gradient(self, builder: Builder, node: Node, gradients: Gradients) -> Gradients:
+    def backward(self, builder: Builder, node: Node, gradients: Gradients) -> Gradients:
         dbeta, dg = gradients
         assert dbeta is not None
         assert dg is not None

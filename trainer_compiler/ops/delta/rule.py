@@ -7,7 +7,7 @@ from dataclasses import dataclass, replace
 
 import numpy as np
 
-from trainer_compiler.ir import Builder, Gradients, Node, Operator, Type, require, wide
+from trainer_compiler.ir import Builder, Gradients, Node, Operator, Type, Value, require, wide
 from trainer_compiler.ops.delta.chunked_reference import CHUNK, ChunkedDeltaRule
 from trainer_compiler.ops.delta.gates import DeltaGates, DeltaGatesGrad
 from trainer_compiler.ops.small_weights import SumsWeightGradients
@@ -54,11 +54,9 @@ class DeltaRule(Operator, name="delta_rule"):
             beta, g = DeltaGates().reference([np.hstack([beta, g]), *per_head])
         return (ChunkedDeltaRule(self.key_dim, self.value_dim, (q, k, v, beta, g, documents)).output(),)
 
-    def gradient(self, builder: Builder, node: Node, gradients: Gradients) -> Gradients:
-        dout = gradients[0]
-        assert dout is not None
+    def gradient(self, builder: Builder, node: Node, dy: Value) -> Gradients:
         backward = DeltaRuleGrad(self.key_dim, self.value_dim, self.workspace_bytes, self.in_segments)
-        results = builder.apply(backward, *node.inputs[:6], dout, *node.inputs[6:])
+        results = builder.apply(backward, *node.inputs[:6], dy, *node.inputs[6:])
         return *results[:5], None, *results[5:]
 
     def flops(self, inputs: Sequence[Type]) -> int:

@@ -9,7 +9,7 @@ from functools import cached_property
 
 import numpy as np
 
-from trainer_compiler.ir import Builder, FullSize, Gradients, Node, Operator, Type, Window, require
+from trainer_compiler.ir import Builder, FullSize, Gradients, Node, Operator, Type, Value, Window, require
 from trainer_compiler.ops.fp8.scales import Found, found_types, found_values, rounded, without_unread_scales
 from trainer_compiler.ops.matmul.epilogues import Epilogue, Store, StoreWide, Swiglu, SwigluGrad, unrounded
 from trainer_compiler.ops.matmul.grouping import Grouping
@@ -109,11 +109,10 @@ class Matmul(Operator, name="matmul"):
             results = [*self._results(operands)]
         return (*results, *found_values(self.scales, results))
 
-    def gradient(self, builder: Builder, node: Node, gradients: Gradients) -> Gradients:
+    def gradient(self, builder: Builder, node: Node, dy: Value) -> Gradients:
         is_plain = self == Matmul(grouping=self.grouping) and "sources" not in self.operands
         require(is_plain, "only x @ weight.T has a gradient rule")
-        (dy,), operands = gradients, node.operands
-        assert dy is not None
+        operands = node.operands
         offsets = [operands["offsets"]] if self.grouping else []
         over_tokens = replace(self.grouping, along="depth") if self.grouping else None
         of_weight, of_input = Matmul(TN, StoreWide(), grouping=over_tokens), replace(self, layout=NN)

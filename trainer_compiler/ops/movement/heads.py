@@ -8,7 +8,7 @@ from itertools import accumulate, pairwise
 
 import numpy as np
 
-from trainer_compiler.ir import Builder, FullSize, Gradients, Node, Operator, Type, Window, require
+from trainer_compiler.ir import Builder, FullSize, Gradients, Node, Operator, Type, Value, Window, require
 from trainer_compiler.ops.launch.column_groups import vector_lanes
 from trainer_compiler.ops.launch.implementation import (
     Call,
@@ -73,9 +73,7 @@ class DealHeads(HeadCopies, name="deal_heads"):
             blocks.append(np.vstack(np.hsplit(repeated.reshape(len(x), -1), self.ranks)))
         return (np.hstack(blocks),)
 
-    def gradient(self, builder: Builder, node: Node, gradients: Gradients) -> Gradients:
-        (dy,) = gradients
-        assert dy is not None
+    def gradient(self, builder: Builder, node: Node, dy: Value) -> Gradients:
         return (builder(JoinHeads(**asdict(self)), dy),)
 
     def trial_window(self, full: FullSize) -> Window:
@@ -102,9 +100,7 @@ class JoinHeads(HeadCopies, name="join_heads"):
             sections.append(heads.reshape(len(repeated), -1))
         return (np.hstack(sections),)
 
-    def gradient(self, builder: Builder, node: Node, gradients: Gradients) -> Gradients:
-        (dy,) = gradients
-        assert dy is not None
+    def gradient(self, builder: Builder, node: Node, dy: Value) -> Gradients:
         return (builder(DealHeads(**asdict(self)), dy),)
 
     def trial_window(self, full: FullSize) -> Window:

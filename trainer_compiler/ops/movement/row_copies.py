@@ -10,7 +10,7 @@ from dataclasses import dataclass
 
 import numpy as np
 
-from trainer_compiler.ir import Builder, FullSize, Gradients, Node, Operator, Type, Window, require
+from trainer_compiler.ir import Builder, FullSize, Gradients, Node, Operator, Type, Value, Window, require
 from trainer_compiler.ops.launch.column_groups import vector_lanes
 from trainer_compiler.ops.launch.implementation import (
     Call,
@@ -71,9 +71,7 @@ class ExpandRows(_OverCopies, TakeRows, name="expand_rows"):
         require(SumCopies().infer([expanded, *inverse]) == (x,), "takes the copies of each row")
         return (expanded,)
 
-    def gradient(self, builder: Builder, node: Node, gradients: Gradients) -> Gradients:
-        (dy,) = gradients
-        assert dy is not None
+    def gradient(self, builder: Builder, node: Node, dy: Value) -> Gradients:
         return builder(SumCopies(), dy, *node.inputs[2:]), None, None, None
 
     def traffic(self, inputs: Sequence[Type]) -> int:
@@ -90,9 +88,8 @@ class SelectRows(TakeRows, name="select_rows"):
         require(inverse == _index(x.shape[0]), "takes the place that each row goes to")
         return (Type(x.dtype, (index.size, *x.shape[1:])),)
 
-    def gradient(self, builder: Builder, node: Node, gradients: Gradients) -> Gradients:
-        (dy,), (_, index, inverse) = gradients, node.inputs
-        assert dy is not None
+    def gradient(self, builder: Builder, node: Node, dy: Value) -> Gradients:
+        _, index, inverse = node.inputs
         return builder(SelectRows(), dy, inverse, index), None, None
 
     def traffic(self, inputs: Sequence[Type]) -> int:

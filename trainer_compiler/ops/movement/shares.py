@@ -8,7 +8,7 @@ from itertools import accumulate, pairwise
 
 import numpy as np
 
-from trainer_compiler.ir import Builder, Gradients, Node, Operator, Type, require
+from trainer_compiler.ir import Builder, Gradients, Node, Operator, Type, Value, require
 from trainer_compiler.ops.launch.implementation import (
     Call,
     CType,
@@ -53,9 +53,7 @@ class OwnShare(Share, name="own_share"):
         whole, rank = inputs
         return (whole[self._own_rows(rank)],)
 
-    def gradient(self, builder: Builder, node: Node, gradients: Gradients) -> Gradients:
-        (dy,) = gradients
-        assert dy is not None
+    def gradient(self, builder: Builder, node: Node, dy: Value) -> Gradients:
         return builder(PlaceShare(self.ranks, self.sections), dy, node.inputs[1]), None
 
     def traffic(self, inputs: Sequence[Type]) -> int:

@@ -8,7 +8,7 @@ from typing import ClassVar
 
 import numpy as np
 
-from trainer_compiler.ir import Builder, Gradients, Node, Operator, Type, require
+from trainer_compiler.ir import Builder, Gradients, Node, Operator, Type, Value, require
 from trainer_compiler.ops.launch.implementation import Call, Implementation, Tensors, implements
 from trainer_runtime.program import AXES, ONE_ROW, Axis, Copy, Stream, Zero
 
@@ -22,8 +22,8 @@ class Duplicate(Operator, name="duplicate"):
     def reference(self, inputs: Sequence[np.ndarray]) -> Sequence[np.ndarray]:
         return (inputs[0].copy(),)
 
-    def gradient(self, builder: Builder, node: Node, gradients: Gradients) -> Gradients:
-        return gradients
+    def gradient(self, builder: Builder, node: Node, dy: Value) -> Gradients:
+        return (dy,)
 
 
 @implements(Duplicate)
@@ -145,7 +145,5 @@ class AllToAll(Exchange, name="all_to_all"):
         require(len(matrix.shape) == 2 and matrix.shape[0] % self.ranks == 0, "takes a block for each rank")
         return (matrix,)
 
-    def gradient(self, builder: Builder, node: Node, gradients: Gradients) -> Gradients:
-        (dy,) = gradients
-        assert dy is not None
+    def gradient(self, builder: Builder, node: Node, dy: Value) -> Gradients:
         return (builder(self, dy, name=f"{node.outputs[0].label}_grad"),)

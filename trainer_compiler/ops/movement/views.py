@@ -47,7 +47,7 @@ class Split(View, name="split"):
     def reference(self, inputs: Sequence[np.ndarray]) -> Sequence[np.ndarray]:
         return np.split(inputs[0], list(accumulate(self.sizes[:-1])), self.axis)
 
-    def gradient(self, builder: Builder, node: Node, gradients: Gradients) -> Gradients:
+    def backward(self, builder: Builder, node: Node, gradients: Gradients) -> Gradients:
         parts = [part for part in gradients if part is not None]
         require(len(parts) == len(self.sizes), "every part of a split must have a gradient")
         return (concat(builder, parts, self.axis),)
@@ -69,10 +69,8 @@ class Concat(Assembly, name="concat"):
     def reference(self, inputs: Sequence[np.ndarray]) -> Sequence[np.ndarray]:
         return (np.concatenate(inputs, self.axis),)
 
-    def gradient(self, builder: Builder, node: Node, gradients: Gradients) -> Gradients:
-        (whole,) = gradients
-        assert whole is not None
-        return builder.apply(Split(self.axis, tuple(part.shape[self.axis] for part in node.inputs)), whole)
+    def gradient(self, builder: Builder, node: Node, dy: Value) -> Gradients:
+        return builder.apply(Split(self.axis, tuple(part.shape[self.axis] for part in node.inputs)), dy)
 
     def windows(self, whole: Tensor, parts: Sequence[Type]) -> list[Tensor]:
         return _slices(whole, parts, self.axis)

@@ -11,7 +11,7 @@ from dataclasses import dataclass
 
 import numpy as np
 
-from trainer_compiler.ir import Builder, Gradients, Node, Operator, Type, require, wide
+from trainer_compiler.ir import Builder, Gradients, Node, Operator, Type, Value, require, wide
 from trainer_compiler.ops.launch.column_groups import VECTOR_SIZE, WARP_SIZE
 from trainer_compiler.ops.launch.implementation import (
     Call,
@@ -57,11 +57,10 @@ class RoutingStatistics(_Pooling, name="routing_statistics"):
         own[0, : 2 * experts + 2] = *loads, *(token_counts @ softmax(logits)), *peak
         return (sum(earlier, own),)
 
-    def gradient(self, builder: Builder, node: Node, gradients: Gradients) -> Gradients:
-        (dstatistics,), (logits, token_counts, *earlier) = gradients, node.inputs
-        assert dstatistics is not None
-        dlogits = builder(RoutingStatisticsGrad(self.chosen), logits, token_counts, dstatistics)
-        return dlogits, None, *(dstatistics for _ in earlier)
+    def gradient(self, builder: Builder, node: Node, dy: Value) -> Gradients:
+        logits, token_counts, *earlier = node.inputs
+        dlogits = builder(RoutingStatisticsGrad(self.chosen), logits, token_counts, dy)
+        return dlogits, None, *(dy for _ in earlier)
 
 
 @dataclass(frozen=True)
@@ -110,9 +109,8 @@ class BalanceLoss(_OfStatistics, name="balance_loss"):
         peaks, layers = statistics.sum(axis=0)[2 * self.experts :][:2]
         return np.array([self.experts * loads @ probabilities]), np.array([peaks / max(layers, 1)])
 
-    def gradient(self, builder: Builder, node: Node, gradients: Gradients) -> Gradients:
-        assert gradients[0] is not None
-        return (builder(BalanceLossGrad(**self.attributes), *node.inputs, gradients[0]),)
+    def gradient(self, builder: Builder, node: Node, dy: Value) -> Gradients:
+        return (builder(BalanceLossGrad(**self.attributes), *node.inputs, dy),)
 
 
 @dataclass(frozen=True)

@@ -7,7 +7,7 @@ from dataclasses import dataclass
 
 import numpy as np
 
-from trainer_compiler.ir import Builder, FullSize, Gradients, Node, Operator, Type, Window, require
+from trainer_compiler.ir import Builder, FullSize, Gradients, Node, Operator, Type, Value, Window, require
 from trainer_compiler.ops.launch.implementation import Call, Tensors, implements
 from trainer_compiler.ops.movement.row_copies import PortableRowCopies, TakeRows
 
@@ -32,9 +32,8 @@ class Dispatch(_Rerouting, TakeRows, name="dispatch"):
         require(sources.dtype == places.dtype == "i32" and places.size % x.shape[0] == 0, "takes a routing")
         return (Type(x.dtype, (sources.size, x.shape[1])),)
 
-    def gradient(self, builder: Builder, node: Node, gradients: Gradients) -> Gradients:
-        (dy,), (x, sources, places) = gradients, node.inputs
-        assert dy is not None
+    def gradient(self, builder: Builder, node: Node, dy: Value) -> Gradients:
+        x, sources, places = node.inputs
         return builder(Combine(places.type.size // x.shape[0]), dy, sources, places), None, None
 
     def typical_indices(self, inputs: Sequence[Type]) -> Mapping[int, np.ndarray]:
@@ -61,9 +60,8 @@ class Combine(_Rerouting, name="combine"):
         first, *others = (rows[places[slot :: self.chosen]] for slot in range(self.chosen))
         return (sum([*others, *addend], first),)
 
-    def gradient(self, builder: Builder, node: Node, gradients: Gradients) -> Gradients:
-        (dy,), (_, sources, places, *addend) = gradients, node.inputs
-        assert dy is not None
+    def gradient(self, builder: Builder, node: Node, dy: Value) -> Gradients:
+        _, sources, places, *addend = node.inputs
         return builder(Dispatch(), dy, sources, places), None, None, *(dy for _ in addend)
 
     def typical_indices(self, inputs: Sequence[Type]) -> Mapping[int, np.ndarray]:

@@ -7,7 +7,7 @@ from dataclasses import dataclass
 
 import numpy as np
 
-from trainer_compiler.ir import Builder, Gradients, Node, Operator, Type, require, wide
+from trainer_compiler.ir import Builder, Gradients, Node, Operator, Type, Value, require, wide
 from trainer_compiler.ops.launch.column_groups import WARP_SIZE
 from trainer_compiler.ops.launch.implementation import (
     Call,
@@ -85,9 +85,8 @@ class Route(Routing, name="route"):
         sources[places] = np.arange(len(places)) // self.chosen
         return (row_weights, *(it.astype(np.int32) for it in (sources, places, offsets)))
 
-    def gradient(self, builder: Builder, node: Node, gradients: Gradients) -> Gradients:
-        assert gradients[0] is not None
-        return (builder(RouteGrad(**self.attributes), *node.inputs, node.outputs[2], gradients[0]),)
+    def gradient(self, builder: Builder, node: Node, dy: Value) -> Gradients:
+        return (builder(RouteGrad(**self.attributes), *node.inputs, node.outputs[2], dy),)
 
 
 @dataclass(frozen=True)

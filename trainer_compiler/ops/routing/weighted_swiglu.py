@@ -10,7 +10,7 @@ from dataclasses import dataclass
 
 import numpy as np
 
-from trainer_compiler.ir import Builder, Gradients, Node, Operator, Type, require, wide
+from trainer_compiler.ir import Builder, Gradients, Node, Operator, Type, Value, require, wide
 from trainer_compiler.ops.launch.column_groups import WARP_SIZE, require_aligned, vector_obstacle
 from trainer_compiler.ops.launch.implementation import (
     Call,
@@ -39,10 +39,8 @@ class WeightedSwiglu(Operator, name="weighted_swiglu"):
     def reference(self, inputs: Sequence[np.ndarray]) -> Sequence[np.ndarray]:
         return _FORWARD.reference(inputs[0], self.named(inputs), unrounded)
 
-    def gradient(self, builder: Builder, node: Node, gradients: Gradients) -> Gradients:
-        (dhidden,) = gradients
-        assert dhidden is not None
-        return builder.apply(WeightedSwigluGrad(), dhidden, *node.inputs)
+    def gradient(self, builder: Builder, node: Node, dy: Value) -> Gradients:
+        return builder.apply(WeightedSwigluGrad(), dy, *node.inputs)
 
 
 @dataclass(frozen=True)
@@ -75,10 +73,8 @@ class SharedGate(Operator, name="shared_gate"):
     def reference(self, inputs: Sequence[np.ndarray]) -> Sequence[np.ndarray]:
         return (sigmoid(inputs[0][:, 0]),)
 
-    def gradient(self, builder: Builder, node: Node, gradients: Gradients) -> Gradients:
-        (drow_weights,) = gradients
-        assert drow_weights is not None
-        return (builder(SharedGateGrad(), *node.inputs, drow_weights),)
+    def gradient(self, builder: Builder, node: Node, dy: Value) -> Gradients:
+        return (builder(SharedGateGrad(), *node.inputs, dy),)
 
 
 @dataclass(frozen=True)

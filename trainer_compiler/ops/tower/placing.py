@@ -7,7 +7,7 @@ from dataclasses import dataclass
 
 import numpy as np
 
-from trainer_compiler.ir import Builder, FullSize, Gradients, Node, Operator, Type, Window, require
+from trainer_compiler.ir import Builder, FullSize, Gradients, Node, Operator, Type, Value, Window, require
 from trainer_compiler.ops.launch.implementation import implements
 from trainer_compiler.ops.tower.layers import check_columns
 from trainer_compiler.ops.tower.row_kernel import RowKernel
@@ -66,9 +66,8 @@ class ReplaceRows(Operator, name="replace_rows"):
         x, chosen, *others = inputs
         return (np.where(chosen[:, None] != 0, others[0] if others else 0, x),)
 
-    def gradient(self, builder: Builder, node: Node, gradients: Gradients) -> Gradients:
-        (dy,), (_, chosen, *others) = gradients, node.inputs
-        assert dy is not None
+    def gradient(self, builder: Builder, node: Node, dy: Value) -> Gradients:
+        _, chosen, *others = node.inputs
         return builder(self, dy, chosen), None, *(None for _ in others)
 
     def overwritable(self, inputs: Sequence[Type]) -> Sequence[tuple[int, int]]:
