@@ -65,6 +65,9 @@ class Operator:
     prefetched: ClassVar[bool] = False  # it is issued ahead of its reader, so that it overlaps other work
     trails: ClassVar[bool] = False  # it reduces gradients, and may finish while later layers compute
     tried_whole: ClassVar[bool] = False  # `check` compares all of it, as it is cheap or cannot be cut
+    # What `overwritable` and `updates` give, less the pairs of an optional input that is not given.
+    may_overwrite: ClassVar[Sequence[tuple[int, int]]] = ()
+    must_overwrite: ClassVar[Sequence[tuple[int, int]]] = ()
 
     def __init_subclass__(cls, name: str | None = None) -> None:
         """Registers the subclass. Programs and hardware specs store `name`, so it never changes."""
@@ -147,11 +150,11 @@ class Operator:
 
     def overwritable(self, inputs: Sequence[Type]) -> Sequence[tuple[int, int]]:
         """The (output, input) pairs that may be the very same bytes, if the input is not needed again."""
-        return ()
+        return [(output, source) for output, source in self.may_overwrite if source < len(inputs)]
 
     def updates(self, inputs: Sequence[Type]) -> Sequence[tuple[int, int]]:
         """The (output, input) pairs that must be the same bytes: accumulators and optimizer state."""
-        return ()
+        return [(output, source) for output, source in self.must_overwrite if source < len(inputs)]
 
     def narrowed(self, node: Node, unread: Collection[int]) -> Node:
         """The node without those outputs at `unread` that it can leave out. The rest keep their bits."""

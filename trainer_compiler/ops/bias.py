@@ -19,6 +19,8 @@ _HEADER = "portable/bias.cuh"
 class AddBias(Operator, name="add_bias"):
     """(x [T, n], bias [n]) -> x + bias."""
 
+    may_overwrite = ((0, 0),)
+
     def infer(self, inputs: Sequence[Type]) -> Sequence[Type]:
         x, bias = inputs
         require(len(x.shape) == 2 and bias == Type(x.dtype, x.shape[1:]), "takes a bias for each column")
@@ -30,9 +32,6 @@ class AddBias(Operator, name="add_bias"):
 
     def gradient(self, builder: Builder, node: Node, dy: Value) -> Gradients:
         return dy, builder(AddBiasGrad(), dy)
-
-    def overwritable(self, inputs: Sequence[Type]) -> Sequence[tuple[int, int]]:
-        return [(0, 0)]
 
 
 @dataclass(frozen=True)

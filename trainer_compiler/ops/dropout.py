@@ -69,6 +69,8 @@ class NextDropoutKeys(Operator, name="next_dropout_keys"):
 
 @dataclass(frozen=True)
 class _Dropped(Operator):
+    may_overwrite = ((0, 3),)
+
     rate: float
     site: int
 
@@ -92,9 +94,6 @@ class _Dropped(Operator):
     def check(self, left: Type, right: Type, keys: Type) -> None:
         require(len(left.shape) == len(right.shape) == 2 and left.dtype == right.dtype, "takes two matrices")
         require(keys == Type("i32", left.shape[:1]), "takes a key for each token")
-
-    def overwritable(self, inputs: Sequence[Type]) -> Sequence[tuple[int, int]]:
-        return [(0, 3)] if "addend" in self.named(inputs) else []
 
     def trial_window(self, full: FullSize) -> Window:
         whole = ("a", "addend") if isinstance(self, DroppedWeightGrad) else ("a",)

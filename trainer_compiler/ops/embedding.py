@@ -70,6 +70,7 @@ class EmbeddingGrad(Operator, name="embedding_grad"):
     """(dy [T, H], tokens [T][, addend]) -> [V, H]: the addend, or zeros, plus each token's rows of dy."""
 
     operands = ("dy", "tokens", "addend")
+    must_overwrite = ((0, 2),)
 
     vocab_size: int
 
@@ -91,9 +92,6 @@ class EmbeddingGrad(Operator, name="embedding_grad"):
     def traffic(self, inputs: Sequence[Type]) -> int:
         dy, _, *addend = inputs
         return dy.nbytes + (2 * dy.widened().nbytes if addend else self.infer(inputs)[0].nbytes)
-
-    def updates(self, inputs: Sequence[Type]) -> Sequence[tuple[int, int]]:
-        return [(0, 2)] if "addend" in self.named(inputs) else []
 
     def trial_window(self, full: FullSize) -> Window:
         dy, tokens, *addend = full.inputs

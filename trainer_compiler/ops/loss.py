@@ -67,6 +67,7 @@ class CrossEntropyGrad(Operator, name="cross_entropy_grad"):
     """(dlosses, CrossEntropy's inputs[, dextra_losses]) -> dlogits, which are 0 where there is no target."""
 
     operands = _GRADIENT_OPERANDS
+    may_overwrite = ((0, 1),)
 
     def infer(self, inputs: Sequence[Type]) -> Sequence[Type]:
         return CrossEntropyWithGrad().infer(inputs)[1:2]
@@ -74,15 +75,13 @@ class CrossEntropyGrad(Operator, name="cross_entropy_grad"):
     def reference(self, inputs: Sequence[np.ndarray]) -> Sequence[np.ndarray]:
         return _cross_entropy(False, **self.named(inputs))[:1]
 
-    def overwritable(self, inputs: Sequence[Type]) -> Sequence[tuple[int, int]]:
-        return [(0, 1)]
-
 
 @dataclass(frozen=True)
 class CrossEntropyWithGrad(Operator, name="cross_entropy_with_grad"):
     """CrossEntropyGrad's inputs -> (losses, dlogits[, hits][, extra_losses]), with the bits of both."""
 
     operands = _GRADIENT_OPERANDS
+    may_overwrite = ((1, 1),)
 
     hits: bool = False
 
@@ -96,9 +95,6 @@ class CrossEntropyWithGrad(Operator, name="cross_entropy_with_grad"):
     def reference(self, inputs: Sequence[np.ndarray]) -> Sequence[np.ndarray]:
         dlogits, losses, *others = _cross_entropy(self.hits, **self.named(inputs))
         return losses, dlogits, *others
-
-    def overwritable(self, inputs: Sequence[Type]) -> Sequence[tuple[int, int]]:
-        return [(1, 1)]
 
     def narrowed(self, node: Node, unread: Collection[int]) -> Node:
         if 1 not in unread:

@@ -70,6 +70,8 @@ class Norm(Operator):
 class RmsNorm(Norm, name="rms_norm"):
     """(x [T, n * width], w [width]) -> y."""
 
+    may_overwrite = ((0, 0),)
+
     def infer(self, inputs: Sequence[Type]) -> Sequence[Type]:
         x, w = inputs
         self.check(x, w)
@@ -81,15 +83,13 @@ class RmsNorm(Norm, name="rms_norm"):
     def gradient(self, builder: Builder, node: Node, dy: Value) -> Gradients:
         return builder.apply(RmsNormGrad(**self.attributes), dy, *node.inputs)
 
-    def overwritable(self, inputs: Sequence[Type]) -> Sequence[tuple[int, int]]:
-        return [(0, 0)]
-
 
 @dataclass(frozen=True)
 class RmsNormGrad(SumsWeightGradients, Norm, name="rms_norm_grad"):
     """(dy, x, w[, addend]) -> (dx + addend, dw). The addend is the gradient of the residual stream."""
 
     operands = ("dy", "x", "w", "addend")
+    may_overwrite = ((0, 3), (0, 0), (0, 1))
 
     def infer(self, inputs: Sequence[Type]) -> Sequence[Type]:
         dy, x, w, *addend = inputs
@@ -104,13 +104,12 @@ class RmsNormGrad(SumsWeightGradients, Norm, name="rms_norm_grad"):
             dx += addend[0]
         return self.kept(dx, dw)
 
-    def overwritable(self, inputs: Sequence[Type]) -> Sequence[tuple[int, int]]:
-        return [(0, source) for source in (3, 0, 1) if source < len(inputs)]
-
 
 @dataclass(frozen=True)
 class GatedRmsNorm(Norm, name="gated_rms_norm"):
     """(x, w, z) -> RmsNorm(x, w) * silu(z)."""
+
+    may_overwrite = ((0, 0), (0, 2))
 
     def infer(self, inputs: Sequence[Type]) -> Sequence[Type]:
         x, w, z = inputs
@@ -125,9 +124,6 @@ class GatedRmsNorm(Norm, name="gated_rms_norm"):
 
     def gradient(self, builder: Builder, node: Node, dy: Value) -> Gradients:
         return builder.apply(GatedRmsNormGrad(**self.attributes), dy, *node.inputs)
-
-    def overwritable(self, inputs: Sequence[Type]) -> Sequence[tuple[int, int]]:
-        return [(0, 0), (0, 2)]
 
 
 @dataclass(frozen=True)

@@ -84,6 +84,7 @@ class Sum(Operator, name="sum"):
 
     operands = ("x", "total")
     tried_whole = True
+    must_overwrite = ((0, 1),)
 
     squares: bool
 
@@ -102,13 +103,12 @@ class Sum(Operator, name="sum"):
                 result += float(block @ block if self.squares else block.sum())
             return (np.array([result], x.dtype),)
 
-    def updates(self, inputs: Sequence[Type]) -> Sequence[tuple[int, int]]:
-        return [(0, 1)] if "total" in self.named(inputs) else []
-
 
 @dataclass(frozen=True)
 class Clear(Operator, name="clear"):
     """(x) -> zeros, in x's place."""
+
+    must_overwrite = ((0, 0),)
 
     def infer(self, inputs: Sequence[Type]) -> Sequence[Type]:
         (x,) = inputs
@@ -116,9 +116,6 @@ class Clear(Operator, name="clear"):
 
     def reference(self, inputs: Sequence[np.ndarray]) -> Sequence[np.ndarray]:
         return (np.zeros(inputs[0].shape, inputs[0].dtype),)
-
-    def updates(self, inputs: Sequence[Type]) -> Sequence[tuple[int, int]]:
-        return [(0, 0)]
 
 
 @dataclass(frozen=True)
@@ -169,6 +166,7 @@ class AdamW(Operator, name="adam_w"):
     """
 
     operands = ("master", "first_moment", "second_moment", "gradient", "coefficients", "rank")
+    must_overwrite = ((0, 0), (1, 1), (2, 2))
 
     decayed: int
 
@@ -192,9 +190,6 @@ class AdamW(Operator, name="adam_w"):
             master[: max(0, self.decayed - int(rank) * gradient.size - start)] *= coefficients.decay_factor
             _adam_step(master, first, second, gradient[block], coefficients)
         return updated
-
-    def updates(self, inputs: Sequence[Type]) -> Sequence[tuple[int, int]]:
-        return [(0, 0), (1, 1), (2, 2)]
 
     def trial_window(self, full: FullSize) -> Window:
         return Window(self, [tensor.leading(TRIAL_ELEMENTS) for tensor in full.inputs])

@@ -109,15 +109,13 @@ class Accumulate(Pointwise, name="accumulate"):
 
     stream = "collective"
     trails = True
+    must_overwrite = ((0, 0),)
 
     steps: tuple[ChainStep, ...] = (("add", (0, 1)),)
     results: tuple[int, ...] = (2,)
 
     def overwritable(self, inputs: Sequence[Type]) -> Sequence[tuple[int, int]]:
         return ()
-
-    def updates(self, inputs: Sequence[Type]) -> Sequence[tuple[int, int]]:
-        return [(0, 0)]
 
 
 def pointwise(builder: Builder, function: str, *inputs: Value, name: str = "") -> Value:

@@ -69,6 +69,8 @@ class RopeTable(Operator, name="rope_table"):
 class Rope(Operator, name="rope"):
     """(x [T, heads * head_dim], table [T, 2 * n]) -> x, with dimensions i and i + n of each head rotated."""
 
+    may_overwrite = ((0, 0),)
+
     head_dim: int
     inverse: bool = False
 
@@ -84,13 +86,12 @@ class Rope(Operator, name="rope"):
     def gradient(self, builder: Builder, node: Node, dy: Value) -> Gradients:
         return builder(Rope(self.head_dim, not self.inverse), dy, node.inputs[1]), None
 
-    def overwritable(self, inputs: Sequence[Type]) -> Sequence[tuple[int, int]]:
-        return [(0, 0)]
-
 
 @dataclass(frozen=True)
 class NormRope(Norm, name="norm_rope"):
     """(x, w, table) -> Rope(RmsNorm(x, w), table), for heads of `width`."""
+
+    may_overwrite = ((0, 0),)
 
     def infer(self, inputs: Sequence[Type]) -> Sequence[Type]:
         x, w, table = inputs
@@ -105,13 +106,12 @@ class NormRope(Norm, name="norm_rope"):
     def gradient(self, builder: Builder, node: Node, dy: Value) -> Gradients:
         return *builder.apply(NormRopeGrad(**self.attributes), dy, *node.inputs), None
 
-    def overwritable(self, inputs: Sequence[Type]) -> Sequence[tuple[int, int]]:
-        return [(0, 0)]
-
 
 @dataclass(frozen=True)
 class NormRopeGrad(SumsWeightGradients, Norm, name="norm_rope_grad"):
     """(dy, x, w, table) -> (dx, dw)."""
+
+    may_overwrite = ((0, 0), (0, 1))
 
     def infer(self, inputs: Sequence[Type]) -> Sequence[Type]:
         dy, x, w, table = inputs
@@ -122,9 +122,6 @@ class NormRopeGrad(SumsWeightGradients, Norm, name="norm_rope_grad"):
     def reference(self, inputs: Sequence[np.ndarray]) -> Sequence[np.ndarray]:
         dy, x, w, table = inputs
         return self.kept(*self.differentiate(_rotate(dy, table, self.width, inverse=True), x, w))
-
-    def overwritable(self, inputs: Sequence[Type]) -> Sequence[tuple[int, int]]:
-        return [(0, 0), (0, 1)]
 
 
 def _check_table(x: Type, table: Type, head_dim: int) -> None:

@@ -80,6 +80,8 @@ class RowChanges(Operator, name="row_changes"):
 class WithTrainedRows(Operator, name="with_trained_rows"):
     """(rows [k, H], ids [k], x [T, H], tokens [T]) -> x, with those rows at the ids' tokens. x is frozen."""
 
+    may_overwrite = ((0, 2),)
+
     def infer(self, inputs: Sequence[Type]) -> Sequence[Type]:
         rows, ids, x, tokens = inputs
         _check_rows(rows, ids, x)
@@ -95,9 +97,6 @@ class WithTrainedRows(Operator, name="with_trained_rows"):
         _, ids, _, tokens = node.inputs
         matches = builder(OneHot(dy.dtype, dy.shape[0]), ids, tokens)
         return builder(Matmul(TN, StoreWide()), matches, dy, name="rows_gradient"), None, None, None
-
-    def overwritable(self, inputs: Sequence[Type]) -> Sequence[tuple[int, int]]:
-        return [(0, 2)]
 
     def trial_window(self, full: FullSize) -> Window:
         return Window(self, [*full.inputs[:2], *map(full.first_tokens, full.inputs[2:])])

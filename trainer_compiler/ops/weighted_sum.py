@@ -17,6 +17,7 @@ class WeightedSum(Operator, name="weighted_sum"):
     """(values, weights, total [1]) -> total + the sum of the values times their weights, added up in f64."""
 
     tried_whole = True
+    must_overwrite = ((0, 2),)
 
     def infer(self, inputs: Sequence[Type]) -> Sequence[Type]:
         values, weights, total = inputs
@@ -29,9 +30,6 @@ class WeightedSum(Operator, name="weighted_sum"):
         values, weights, total = inputs
         added = np.multiply(values, weights, dtype=np.float64).sum()
         return ((total + added).astype(total.dtype),)
-
-    def updates(self, inputs: Sequence[Type]) -> Sequence[tuple[int, int]]:
-        return [(0, 2)]
 
 
 @implements(WeightedSum)

@@ -83,14 +83,12 @@ class WriteBack(HostTransfer, name="write_back"):
     """(value, home) -> the state in host memory at `home`, which now holds the value."""
 
     stream = "to_host"
+    must_overwrite = ((0, 1),)
 
     def infer(self, inputs: Sequence[Type]) -> Sequence[Type]:
         value, home = inputs
         require(value == home, "the value must have its home's type")
         return (home,)
-
-    def updates(self, inputs: Sequence[Type]) -> Sequence[tuple[int, int]]:
-        return [(0, 1)]
 
 
 @dataclass(frozen=True)
@@ -112,15 +110,12 @@ class Exchange(Operator):
 @dataclass(frozen=True)
 class AllGather(Exchange, name="all_gather"):
     prefetched = True
-
-    def updates(self, inputs: Sequence[Type]) -> Sequence[tuple[int, int]]:
-        return [(0, 0)]
+    must_overwrite = ((0, 0),)
 
 
 @dataclass(frozen=True)
 class AllReduce(Exchange, name="all_reduce"):
-    def updates(self, inputs: Sequence[Type]) -> Sequence[tuple[int, int]]:
-        return [(0, 0)]
+    must_overwrite = ((0, 0),)
 
 
 @dataclass(frozen=True)

@@ -45,6 +45,7 @@ class Combine(_Rerouting, name="combine"):
     """(rows [R, C], sources, places [T * chosen][, addend]) -> [T, C]: each token's rows, summed in order."""
 
     operands = ("rows", "sources", "places", "addend")
+    may_overwrite = ((0, 3),)
 
     chosen: int
 
@@ -66,9 +67,6 @@ class Combine(_Rerouting, name="combine"):
 
     def typical_indices(self, inputs: Sequence[Type]) -> Mapping[int, np.ndarray]:
         return {2: np.arange(inputs[2].size) * _SCATTERING % inputs[0].shape[0]}
-
-    def overwritable(self, inputs: Sequence[Type]) -> Sequence[tuple[int, int]]:
-        return [(0, 3)] if "addend" in self.named(inputs) else []
 
 
 @implements(Dispatch)

@@ -48,15 +48,13 @@ class WeightedSwigluGrad(Operator, name="weighted_swiglu_grad"):
     """(dhidden, gate_up, row_weights) -> (dgate_up, drow_weights)."""
 
     operands = ("dhidden", "gate_up", "row_weights")
+    may_overwrite = ((0, 1),)
 
     def infer(self, inputs: Sequence[Type]) -> Sequence[Type]:
         return _BACKWARD.infer(inputs[0], self.named(inputs))
 
     def reference(self, inputs: Sequence[np.ndarray]) -> Sequence[np.ndarray]:
         return _BACKWARD.reference(inputs[0], self.named(inputs), unrounded)
-
-    def overwritable(self, inputs: Sequence[Type]) -> Sequence[tuple[int, int]]:
-        return [(0, 1)]
 
 
 @dataclass(frozen=True)

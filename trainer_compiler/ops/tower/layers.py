@@ -57,6 +57,7 @@ class BiasGelu(Operator, name="bias_gelu"):
     """(x [T, n], bias [n]) -> GELU(x + bias), by erf or by the approximation with tanh."""
 
     operands = ("x", "bias")
+    may_overwrite = ((0, 0),)
 
     by_tanh: bool
 
@@ -72,15 +73,13 @@ class BiasGelu(Operator, name="bias_gelu"):
             sign = np.vectorize(math.erf, [x.dtype])(x / math.sqrt(2))
         return (0.5 * x * (1 + sign),)
 
-    def overwritable(self, inputs: Sequence[Type]) -> Sequence[tuple[int, int]]:
-        return [(0, 0)]
-
 
 @dataclass(frozen=True)
 class BiasResidual(Operator, name="bias_residual"):
     """(x [T, n], bias [n], residual [T, n]) -> x + bias + residual."""
 
     operands = ("x", "bias", "residual")
+    may_overwrite = ((0, 2), (0, 0))
 
     def infer(self, inputs: Sequence[Type]) -> Sequence[Type]:
         x, bias, residual = inputs
@@ -91,9 +90,6 @@ class BiasResidual(Operator, name="bias_residual"):
     def reference(self, inputs: Sequence[np.ndarray]) -> Sequence[np.ndarray]:
         x, bias, residual = inputs
         return (x + bias + residual,)
-
-    def overwritable(self, inputs: Sequence[Type]) -> Sequence[tuple[int, int]]:
-        return [(0, 2), (0, 0)]
 
 
 @implements(LayerNorm, BiasGelu, BiasResidual)

@@ -57,6 +57,7 @@ class AddPositions(Operator, name="add_positions"):
     """
 
     operands = ("x", "bias", "table", "coordinates", "extents")
+    may_overwrite = ((0, 0),)
 
     def infer(self, inputs: Sequence[Type]) -> Sequence[Type]:
         x, bias, table, coordinates, extents = inputs
@@ -78,9 +79,6 @@ class AddPositions(Operator, name="add_positions"):
             for (_, column), (_, column_weight) in taps:
                 result += table[row * side + column] * (row_weight * column_weight)[:, None]
         return (result,)
-
-    def overwritable(self, inputs: Sequence[Type]) -> Sequence[tuple[int, int]]:
-        return [(0, 0)]
 
     def trial_window(self, full: FullSize) -> Window:
         x, bias, table, *grids = full.inputs

@@ -22,6 +22,7 @@ class BiasScatter(Operator, name="bias_scatter"):
     """
 
     operands = ("x", "bias", "places")
+    must_overwrite = ((0, 3),)
 
     def infer(self, inputs: Sequence[Type]) -> Sequence[Type]:
         x, bias, places, rows = inputs
@@ -39,9 +40,6 @@ class BiasScatter(Operator, name="bias_scatter"):
     def traffic(self, inputs: Sequence[Type]) -> int:
         return 2 * inputs[0].nbytes
 
-    def updates(self, inputs: Sequence[Type]) -> Sequence[tuple[int, int]]:
-        return [(0, 3)]
-
     def trial_window(self, full: FullSize) -> Window:
         x, _, places, rows = (tensor.leading(TRIAL_TOKENS) for tensor in full.inputs)
         return Window(self, (x, full.inputs[1], places, rows))
@@ -55,6 +53,7 @@ class ReplaceRows(Operator, name="replace_rows"):
     """
 
     operands = ("x", "chosen", "others")
+    may_overwrite = ((0, 0),)
 
     def infer(self, inputs: Sequence[Type]) -> Sequence[Type]:
         x, chosen, *others = inputs
@@ -69,9 +68,6 @@ class ReplaceRows(Operator, name="replace_rows"):
     def gradient(self, builder: Builder, node: Node, dy: Value) -> Gradients:
         _, chosen, *others = node.inputs
         return builder(self, dy, chosen), None, *(None for _ in others)
-
-    def overwritable(self, inputs: Sequence[Type]) -> Sequence[tuple[int, int]]:
-        return [(0, 0)]
 
 
 @implements(BiasScatter, ReplaceRows)
