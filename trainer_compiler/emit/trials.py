@@ -10,7 +10,7 @@ from collections.abc import Hashable, Sequence
 from dataclasses import replace
 from functools import partial
 
-from trainer_compiler.ir import FullSize, Operator, Type
+from trainer_compiler.ir import Operator, Type, Whole
 from trainer_runtime.program import TRIAL_TOKENS, Compute, Entry, Launch, Program, Trial
 from trainer_runtime.tensor import Tensor
 
@@ -33,9 +33,9 @@ def _distinction(compute: Compute) -> Hashable:
 
 
 def _trial(program: Program, entry: Entry, index: int, compute: Compute) -> Trial:
-    whole = Operator.stored(compute.operator, compute.attributes)
+    stored = Operator.stored(compute.operator, compute.attributes)
     first_tokens = partial(_first_tokens, program, beside=compute.inputs)
-    operator, inputs, outputs = whole.trial_window(FullSize(compute.inputs, compute.outputs, first_tokens))
+    operator, inputs, outputs = stored.trial_window(Whole(compute.inputs, compute.outputs, first_tokens))
     if outputs is None:
         types = operator.infer([Type(tensor.dtype, tensor.shape) for tensor in inputs])
         outputs = [replace(out, shape=type.shape) for out, type in zip(compute.outputs, types, strict=False)]

@@ -2,14 +2,13 @@
 
 from trainer_compiler.ir.builder import Builder
 from trainer_compiler.ir.graph import Graph, Node, Value
-from trainer_compiler.ir.operator import Component, FullSize, Gradients, Operator, Window
+from trainer_compiler.ir.operator import Component, Gradients, Operator, Whole, Window
 from trainer_compiler.ir.scope import Scope
 from trainer_compiler.ir.types import GraphError, Type, require, wide
 
 __all__ = [
     "Builder",
     "Component",
-    "FullSize",
     "Gradients",
     "Graph",
     "GraphError",
@@ -18,6 +17,7 @@ __all__ = [
     "Scope",
     "Type",
     "Value",
+    "Whole",
     "Window",
     "require",
     "wide",

@@ -22,7 +22,7 @@ Gradients = Sequence["Value | None"]
 _Operand = TypeVar("_Operand")
 
 
-class FullSize(NamedTuple):
+class Whole(NamedTuple):
     """An instruction's tensors, from which a trial's window is cut."""
 
     inputs: Sequence[Tensor]
@@ -160,9 +160,9 @@ class Operator:
         """The node without those outputs at `unread` that it can leave out. The rest keep their bits."""
         return node
 
-    def trial_window(self, full: FullSize) -> Window:
+    def trial_window(self, whole: Whole) -> Window:
         """What `check` compares with the reference, which would take hours at full size."""
-        return Window(self, full.inputs if self.tried_whole else [*map(full.first_tokens, full.inputs)])
+        return Window(self, whole.inputs if self.tried_whole else [*map(whole.first_tokens, whole.inputs)])
 
 
 def _encoded_fields(record: Operator | Component) -> dict[str, Any]:

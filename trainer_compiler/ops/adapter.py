@@ -86,8 +86,6 @@ class SpreadAdapterGrad(AdapterLayout, name="spread_adapter_grad"):
 
 @implements(SpreadAdapter, SpreadAdapterGrad)
 class PortableSpreadAdapter(Implementation[AdapterLayout]):
-    tier = "portable"
-
     def calls(self, inputs: Tensors, outputs: Tensors, workspace: Tensors) -> Sequence[Call]:
         (source, scale), (out,), layout = inputs, outputs, self.operator
         forward = isinstance(layout, SpreadAdapter)
@@ -99,8 +97,8 @@ class PortableSpreadAdapter(Implementation[AdapterLayout]):
             for index, block in enumerate(layout.blocks)
             for name, value in zip(("start", "count"), block, strict=True)
         }
-        grid = ceil_div(spread.size, kernel.threads)
-        return [kernel.launch(grid, stacked=stacked, spread=spread, scale=scale, rows=layout.rows, **edges)]
+        tensors = {"stacked": stacked, "spread": spread, "scale": scale}
+        return [kernel.launch_threads(spread.size, **tensors, rows=layout.rows, **edges)]
 
 
 @dataclass(frozen=True)
@@ -152,8 +150,6 @@ class StackAdaptersGrad(ExpertAdapterLayout, name="stack_adapters_grad"):
 
 @implements(StackAdapters, StackAdaptersGrad)
 class PortableStackAdapters(Implementation[ExpertAdapterLayout]):
-    tier = "portable"
-
     def calls(self, inputs: Tensors, outputs: Tensors, workspace: Tensors) -> Sequence[Call]:
         (source, scale), (out,), experts = inputs, outputs, self.operator.experts
         forward = isinstance(self.operator, StackAdapters)

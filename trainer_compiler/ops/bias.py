@@ -51,7 +51,6 @@ class AddBiasGrad(Operator, name="add_bias_grad"):
 class _RowKernel(Implementation[Op]):
     """Streams the first input through registers, with each whole row as one group of columns."""
 
-    tier = "portable"
     tuning: ClassVar[GroupTuning]
 
     @property

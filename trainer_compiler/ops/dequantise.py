@@ -7,7 +7,7 @@ from dataclasses import dataclass
 
 import numpy as np
 
-from trainer_compiler.ir import FullSize, Operator, Type, Window, require
+from trainer_compiler.ir import Operator, Type, Whole, Window, require
 from trainer_compiler.ops.launch.column_groups import VECTOR_SIZE, vector_obstacle
 from trainer_compiler.ops.launch.implementation import (
     Call,
@@ -46,16 +46,14 @@ class Dequantise(Operator, name="dequantise"):
         factors = scales.repeat(BLOCK, axis=1)[:, None, : values.shape[1]]
         return ((values.reshape(len(scales), -1, values.shape[1]) * factors).reshape(values.shape),)
 
-    def trial_window(self, full: FullSize) -> Window:
-        values, scales = full.inputs
+    def trial_window(self, whole: Whole) -> Window:
+        values, scales = whole.inputs
         rows = values.row_count // scales.row_count * _TRIAL_SCALE_ROWS
         return Window(self, (values.leading(rows), scales.leading(_TRIAL_SCALE_ROWS)))
 
 
 @implements(Dequantise)
 class PortableDequantise(Implementation[Dequantise]):
-    tier = "portable"
-
     def obstacle(self) -> str | None:
         (result,) = self.operator.infer(self.inputs)
         return vector_obstacle(result, result.shape[1])

@@ -11,18 +11,7 @@ from dataclasses import dataclass
 
 import numpy as np
 
-from trainer_compiler.ir import (
-    Builder,
-    FullSize,
-    Gradients,
-    Node,
-    Operator,
-    Type,
-    Value,
-    Window,
-    require,
-    wide,
-)
+from trainer_compiler.ir import Builder, Gradients, Node, Operator, Type, Value, Whole, Window, require, wide
 from trainer_compiler.ops.launch.column_groups import require_aligned, vector_obstacle
 from trainer_compiler.ops.launch.implementation import (
     Call,
@@ -95,10 +84,10 @@ class _Dropped(Operator):
         require(len(left.shape) == len(right.shape) == 2 and left.dtype == right.dtype, "takes two matrices")
         require(keys == Type("i32", left.shape[:1]), "takes a key for each token")
 
-    def trial_window(self, full: FullSize) -> Window:
-        whole = ("a", "addend") if isinstance(self, DroppedWeightGrad) else ("a",)
-        named = self.named(full.inputs).items()
-        return Window(self, [it if name in whole else it.leading(TRIAL_TOKENS) for name, it in named])
+    def trial_window(self, whole: Whole) -> Window:
+        uncut = ("a", "addend") if isinstance(self, DroppedWeightGrad) else ("a",)
+        named = self.named(whole.inputs).items()
+        return Window(self, [it if name in uncut else it.leading(TRIAL_TOKENS) for name, it in named])
 
 
 @dataclass(frozen=True)
@@ -170,14 +159,10 @@ class DroppedInputGrad(_Dropped, name="dropped_input_grad"):
 
 @implements(NextDropoutKeys)
 class PortableNextDropoutKeys(Implementation[NextDropoutKeys]):
-    tier = "portable"
-
     def calls(self, inputs: Tensors, outputs: Tensors, workspace: Tensors) -> Sequence[Call]:
         kernel = Kernel(_HEADER, "next_dropout_keys", {"bits": self.operator.bits}, threads=256)
         tokens = inputs[0].size
-        return [
-            kernel.launch(ceil_div(tokens, kernel.threads), keys=inputs[0], next=outputs[0], tokens=tokens)
-        ]
+        return [kernel.launch_threads(tokens, keys=inputs[0], next=outputs[0], tokens=tokens)]
 
 
 def _ranks_at_once(rank: int) -> int:
@@ -188,7 +173,6 @@ def _ranks_at_once(rank: int) -> int:
 class PortableDroppedSums(Implementation[DroppedLinear | DroppedWeightGrad]):
     """Reads x once. The sum is cut into parts, so that every multiprocessor has work."""
 
-    tier = "portable"
     blocks_per_multiprocessor = 2
 
     @property
@@ -230,17 +214,14 @@ class PortableDroppedSums(Implementation[DroppedLinear | DroppedWeightGrad]):
         sizes = {"tokens": x.shape[0], "width": x.shape[1], "steps": steps}
         draws = {"site": operator.site * _PAIRS_PER_SITE, "threshold": operator.threshold}
         tensors = {"parts": parts, "keys": keys, "addend": (*addend, out)[0], "out": out}
-        blocks = ceil_div(out.size, finish.threads)
         return [
             sums.launch(grid, x=x, thin=thin, keys=keys, parts=parts, **sizes, **draws),
-            finish.launch(blocks, **tensors, kept=kept, count=grid[2], gain=operator.gain),
+            finish.launch_threads(out.size, **tensors, kept=kept, count=grid[2], gain=operator.gain),
         ]
 
 
 @implements(DroppedInputGrad)
 class PortableDroppedInputGrad(Implementation[DroppedInputGrad]):
-    tier = "portable"
-
     def obstacle(self) -> str | None:
         return vector_obstacle(self.inputs[1], self.inputs[1].shape[1])
 

@@ -7,18 +7,7 @@ from dataclasses import dataclass, replace
 
 import numpy as np
 
-from trainer_compiler.ir import (
-    Builder,
-    FullSize,
-    Gradients,
-    Node,
-    Operator,
-    Type,
-    Value,
-    Window,
-    require,
-    wide,
-)
+from trainer_compiler.ir import Builder, Gradients, Node, Operator, Type, Value, Whole, Window, require, wide
 from trainer_compiler.ops.launch.column_groups import VECTOR_SIZE, WARP_SIZE, require_aligned, vector_obstacle
 from trainer_compiler.ops.launch.implementation import (
     Call,
@@ -60,9 +49,9 @@ class Embedding(Operator, name="embedding"):
         (out,) = self.infer(inputs)
         return Type(inputs[0].dtype, out.shape).nbytes + out.nbytes  # only the tokens' rows are read
 
-    def trial_window(self, full: FullSize) -> Window:
-        table, tokens = full.inputs
-        return Window(self, (table.leading(TRIAL_VOCABULARY), full.first_tokens(tokens)))
+    def trial_window(self, whole: Whole) -> Window:
+        table, tokens = whole.inputs
+        return Window(self, (table.leading(TRIAL_VOCABULARY), whole.first_tokens(tokens)))
 
 
 @dataclass(frozen=True)
@@ -93,9 +82,9 @@ class EmbeddingGrad(Operator, name="embedding_grad"):
         dy, _, *addend = inputs
         return dy.nbytes + (2 * dy.widened().nbytes if addend else self.infer(inputs)[0].nbytes)
 
-    def trial_window(self, full: FullSize) -> Window:
-        dy, tokens, *addend = full.inputs
-        windows = *map(full.first_tokens, (dy, tokens)), *(t.leading(TRIAL_VOCABULARY) for t in addend)
+    def trial_window(self, whole: Whole) -> Window:
+        dy, tokens, *addend = whole.inputs
+        windows = *map(whole.first_tokens, (dy, tokens)), *(t.leading(TRIAL_VOCABULARY) for t in addend)
         return Window(replace(self, vocab_size=min(self.vocab_size, TRIAL_VOCABULARY)), windows)
 
 
@@ -105,8 +94,6 @@ def _threads(width: int) -> int:
 
 @implements(Embedding)
 class PortableEmbedding(Implementation[Embedding]):
-    tier = "portable"
-
     def obstacle(self) -> str | None:
         (out,) = self.operator.infer(self.inputs)
         return vector_obstacle(out, out.shape[1])
@@ -120,7 +107,6 @@ class PortableEmbedding(Implementation[Embedding]):
 
 @implements(EmbeddingGrad)
 class PortableEmbeddingGrad(Implementation[EmbeddingGrad]):
-    tier = "portable"
     tile = 512  # positions that one block sorts
     searchers = 8  # threads that find one position's place among the sorted tiles
     chunk = 64  # places of the sorted order that a block may add up ahead
@@ -157,8 +143,7 @@ class PortableEmbeddingGrad(Implementation[EmbeddingGrad]):
         header, count = "portable/token_sort.cuh", tokens.size
         sort = Kernel(header, "sort_token_tiles", {}, threads=self.tile)
         merge = Kernel(header, "merge_token_tiles", {"tile": self.tile, "searchers": self.searchers}, 256)
-        merge_blocks = ceil_div(count * self.searchers, merge.threads)
         return [
             sort.launch(ceil_div(count, self.tile), tokens=tokens, tiles=tiles, count=count),
-            merge.launch(merge_blocks, tiles=tiles, sorted=order, count=count),
+            merge.launch_threads(count * self.searchers, tiles=tiles, sorted=order, count=count),
         ]

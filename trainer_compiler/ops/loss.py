@@ -155,7 +155,6 @@ def _policy_weight(advantage: np.floating, loss: np.floating, policy: np.ndarray
 class PortableCrossEntropy(Implementation[Operator]):
     """One kernel for each of the three. They split a row among threads alike, so their bits agree."""
 
-    tier = "portable"
     max_threads = 1024
     steps = 6  # that a thread takes over a row, until the block can grow no more
     depth = 4  # vectors that a thread has in flight

@@ -10,12 +10,7 @@ import numpy as np
 
 from trainer_compiler.ir import Builder, Gradients, Node, Operator, Type, Value, require
 from trainer_compiler.ops.launch.column_groups import ColumnGroups, GroupTuning, sum_columns, vector_obstacle
-from trainer_compiler.ops.launch.implementation import (
-    Call,
-    Implementation,
-    Tensors,
-    implements,
-)
+from trainer_compiler.ops.launch.implementation import Call, Implementation, Tensors, implements
 from trainer_compiler.ops.pointwise import sigmoid
 from trainer_compiler.ops.small_weights import SumsWeightGradients, no_sums
 from trainer_runtime.tensor import Tensor
@@ -149,7 +144,6 @@ class GatedRmsNormGrad(SumsWeightGradients, Norm, name="gated_rms_norm_grad"):
 class NormKernel(Implementation[Norm]):
     """One pass over the activations, by the function that has the operator's name."""
 
-    tier = "portable"
     header: ClassVar[str] = "portable/norm.cuh"
     # The function's parameters. A gradient writes its blocks' parts of dw to `partial_dw`.
     input_names: ClassVar[tuple[str, ...]]

@@ -9,7 +9,7 @@ from typing import NamedTuple
 
 import numpy as np
 
-from trainer_compiler.ir import FullSize, Operator, Type, Window, require
+from trainer_compiler.ir import Operator, Type, Whole, Window, require
 from trainer_compiler.ops.launch.implementation import (
     Call,
     Implementation,
@@ -74,8 +74,8 @@ class CastShard(Operator, name="cast_shard"):
     def traffic(self, inputs: Sequence[Type]) -> int:
         return sum(type.nbytes for type in inputs) + self.infer(inputs)[0].nbytes // self.ranks
 
-    def trial_window(self, full: FullSize) -> Window:
-        return Window(replace(self, ranks=1), [tensor.leading(TRIAL_ELEMENTS) for tensor in full.inputs])
+    def trial_window(self, whole: Whole) -> Window:
+        return Window(replace(self, ranks=1), [tensor.leading(TRIAL_ELEMENTS) for tensor in whole.inputs])
 
 
 @dataclass(frozen=True)
@@ -191,8 +191,8 @@ class AdamW(Operator, name="adam_w"):
             _adam_step(master, first, second, gradient[block], coefficients)
         return updated
 
-    def trial_window(self, full: FullSize) -> Window:
-        return Window(self, [tensor.leading(TRIAL_ELEMENTS) for tensor in full.inputs])
+    def trial_window(self, whole: Whole) -> Window:
+        return Window(self, [tensor.leading(TRIAL_ELEMENTS) for tensor in whole.inputs])
 
 
 def _is_wide_vector(x: Type) -> bool:
@@ -246,7 +246,6 @@ def _shard_obstacle(shard: Type, elements: int, dtypes: Sequence[DType] = ("f32"
 
 @implements(CastShard)
 class PortableCastShard(Implementation[CastShard]):
-    tier = "portable"
     elements = 8  # of each thread
 
     def obstacle(self) -> str | None:
@@ -255,13 +254,12 @@ class PortableCastShard(Implementation[CastShard]):
     def calls(self, inputs: Tensors, outputs: Tensors, workspace: Tensors) -> Sequence[Call]:
         master, rank = inputs
         kernel = Kernel(HEADER, "cast_shard", {"elements": self.elements}, threads=256)
-        blocks = ceil_div(master.size, kernel.threads * self.elements)
-        return [kernel.launch(blocks, master=master, rank=rank, slots=outputs[0], size=master.size)]
+        threads = master.size // self.elements
+        return [kernel.launch_threads(threads, master=master, rank=rank, slots=outputs[0], size=master.size)]
 
 
 @implements(Sum)
 class PortableSum(Implementation[Sum]):
-    tier = "portable"
     threads = 256
     depth = 16  # loads that a thread has in flight
     max_blocks = 1024
@@ -290,16 +288,12 @@ class PortableSum(Implementation[Sum]):
 
 @implements(Clear)
 class PortableClear(Implementation[Clear]):
-    tier = "portable"
-
     def calls(self, inputs: Tensors, outputs: Tensors, workspace: Tensors) -> Sequence[Call]:
         return [Zero(outputs[0])]
 
 
 @implements(Commit, CommitApart)
 class PortableCommit(Implementation[Operator]):
-    tier = "portable"
-
     def calls(self, inputs: Tensors, outputs: Tensors, workspace: Tensors) -> Sequence[Call]:
         given, (outcome, coefficients) = self.operator.named(inputs), outputs
         kernel = Kernel(HEADER, self.operator.name, {"clip_epsilon": CLIP_EPSILON}, threads=32)
@@ -308,7 +302,6 @@ class PortableCommit(Implementation[Operator]):
 
 @implements(AdamW)
 class PortableAdamW(Implementation[AdamW]):
-    tier = "portable"
     elements = 4  # of each thread
 
     def obstacle(self) -> str | None:
@@ -316,6 +309,5 @@ class PortableAdamW(Implementation[AdamW]):
 
     def calls(self, inputs: Tensors, outputs: Tensors, workspace: Tensors) -> Sequence[Call]:
         kernel, size = Kernel(HEADER, "adamw", {"elements": self.elements}, threads=256), inputs[0].size
-        blocks = ceil_div(size, kernel.threads * self.elements)
-        tensors = self.operator.named(inputs)
-        return [kernel.launch(blocks, **tensors, size=size, decayed=self.operator.decayed)]
+        threads, tensors = size // self.elements, self.operator.named(inputs)
+        return [kernel.launch_threads(threads, **tensors, size=size, decayed=self.operator.decayed)]

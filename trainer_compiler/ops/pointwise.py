@@ -8,7 +8,7 @@ from itertools import product
 
 import numpy as np
 
-from trainer_compiler.ir import Builder, FullSize, Gradients, Node, Operator, Type, Value, Window, require
+from trainer_compiler.ir import Builder, Gradients, Node, Operator, Type, Value, Whole, Window, require
 from trainer_compiler.ops.launch.column_groups import vector_lanes
 from trainer_compiler.ops.launch.implementation import (
     Call,
@@ -16,7 +16,6 @@ from trainer_compiler.ops.launch.implementation import (
     Implementation,
     Kernel,
     Tensors,
-    ceil_div,
     implements,
 )
 from trainer_runtime.program import TRIAL_TOKENS
@@ -97,9 +96,9 @@ class Pointwise(Operator, name="pointwise"):
         operator = replace(self, results=tuple(self.results[index] for index in read))
         return replace(node, operator=operator, outputs=tuple(node.outputs[index] for index in read))
 
-    def trial_window(self, full: FullSize) -> Window:
+    def trial_window(self, whole: Whole) -> Window:
         return Window(
-            self, [t.leading(TRIAL_ELEMENTS if len(t.shape) == 1 else TRIAL_TOKENS) for t in full.inputs]
+            self, [t.leading(TRIAL_ELEMENTS if len(t.shape) == 1 else TRIAL_TOKENS) for t in whole.inputs]
         )
 
 
@@ -124,9 +123,6 @@ def pointwise(builder: Builder, function: str, *inputs: Value, name: str = "") -
 
 @implements(Pointwise, Accumulate)
 class GeneratedChain(Implementation[Pointwise]):
-    tier = "portable"
-    THREADS = 256
-
     def calls(self, inputs: Tensors, outputs: Tensors, workspace: Tensors) -> Sequence[Call]:
         tensors = [replace(t, shape=(t.row_count, t.shape[-1])) for t in (*inputs, *outputs)]
         first = tensors[0]
@@ -137,12 +133,11 @@ class GeneratedChain(Implementation[Pointwise]):
             "portable/pointwise.cuh",
             "pointwise",
             {"Element": CType(first.dtype), "lanes": lanes, "inputs": len(inputs), "outputs": len(outputs)},
-            self.THREADS,
+            threads=256,
             template="pointwise.cu.j2",
             context={"steps": self.operator.steps, "results": self.operator.results},
         )
         names = [f"in{i}" for i in range(len(inputs))] + [f"out{i}" for i in range(len(outputs))]
-        vectors_per_row = first.shape[1] // lanes
-        blocks = ceil_div(first.row_count * vectors_per_row, self.THREADS)
+        rows, vectors = first.row_count, first.shape[1] // lanes
         matrices = dict(zip(names, tensors, strict=True))
-        return [kernel.launch(blocks, rows=first.row_count, vectors_per_row=vectors_per_row, **matrices)]
+        return [kernel.launch_threads(rows * vectors, rows=rows, vectors_per_row=vectors, **matrices)]

@@ -10,14 +10,7 @@ import numpy as np
 
 from trainer_compiler.ir import Builder, Gradients, Node, Operator, Type, Value, require
 from trainer_compiler.ops.launch.column_groups import WARP_SIZE
-from trainer_compiler.ops.launch.implementation import (
-    Call,
-    Implementation,
-    Kernel,
-    Tensors,
-    ceil_div,
-    implements,
-)
+from trainer_compiler.ops.launch.implementation import Call, Implementation, Kernel, Tensors, implements
 from trainer_runtime.program import PAIR_LOSS_TYPES, PAIR_METRICS, Zero
 
 
@@ -102,7 +95,6 @@ def _pairs(
 
 @implements(PairLoss, PairLossGrad)
 class PortablePairLoss(Implementation[Operator]):
-    tier = "portable"
     threads = 256
 
     def calls(self, inputs: Tensors, outputs: Tensors, workspace: Tensors) -> Sequence[Call]:
@@ -110,5 +102,5 @@ class PortablePairLoss(Implementation[Operator]):
         results = dict(zip(("dlosses",) if is_gradient else PAIR_METRICS, outputs, strict=True))
         kernel = Kernel("portable/preference.cuh", self.operator.name, {}, self.threads)
         pairs = given["bounds"].shape[0]
-        launch = kernel.launch(ceil_div(pairs, self.threads // WARP_SIZE), **given, **results, pairs=pairs)
+        launch = kernel.launch_threads(pairs * WARP_SIZE, **given, **results, pairs=pairs)
         return [Zero(*outputs), launch] if is_gradient else [launch]

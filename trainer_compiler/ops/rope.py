@@ -7,27 +7,9 @@ from dataclasses import dataclass, replace
 
 import numpy as np
 
-from trainer_compiler.ir import (
-    Builder,
-    FullSize,
-    Gradients,
-    Node,
-    Operator,
-    Type,
-    Value,
-    Window,
-    require,
-    wide,
-)
+from trainer_compiler.ir import Builder, Gradients, Node, Operator, Type, Value, Whole, Window, require, wide
 from trainer_compiler.ops.launch.column_groups import VECTOR_SIZE, ColumnGroups, GroupTuning, vector_obstacle
-from trainer_compiler.ops.launch.implementation import (
-    Call,
-    Implementation,
-    Kernel,
-    Tensors,
-    ceil_div,
-    implements,
-)
+from trainer_compiler.ops.launch.implementation import Call, Implementation, Kernel, Tensors, implements
 from trainer_compiler.ops.norm import WIDEST_HEAD, Norm, NormKernel
 from trainer_compiler.ops.small_weights import SumsWeightGradients
 from trainer_runtime.program import TRIAL_TOKENS
@@ -61,8 +43,8 @@ class RopeTable(Operator, name="rope_table"):
         table = np.hstack([np.cos(angles), np.sin(angles)]) * np.float32(self.scale)
         return (table.astype(np.float32),)
 
-    def trial_window(self, full: FullSize) -> Window:
-        return Window(self, (full.inputs[0].columns(0, min(TRIAL_TOKENS, full.inputs[0].shape[-1])),))
+    def trial_window(self, whole: Whole) -> Window:
+        return Window(self, (whole.inputs[0].columns(0, min(TRIAL_TOKENS, whole.inputs[0].shape[-1])),))
 
 
 @dataclass(frozen=True)
@@ -153,8 +135,6 @@ def _rotation_obstacle(x: Type, table: Type, head_dim: int) -> str | None:
 
 @implements(RopeTable)
 class PortableRopeTable(Implementation[RopeTable]):
-    tier = "portable"
-
     def calls(self, inputs: Tensors, outputs: Tensors, workspace: Tensors) -> Sequence[Call]:
         frequencies = np.array(self.operator.frequencies, np.float32).tolist()
         axes = self.operator.axes
@@ -166,14 +146,12 @@ class PortableRopeTable(Implementation[RopeTable]):
             template="rope_table.cu.j2",
             context={"frequencies": frequencies} | ({"axes": axes} if axes else {}),
         )
-        tokens = outputs[0].shape[0]
-        blocks = ceil_div(tokens * len(frequencies), kernel.threads)
-        return [kernel.launch(blocks, positions=inputs[0], table=outputs[0], tokens=tokens)]
+        tokens, pairs = outputs[0].shape[0], len(frequencies)
+        return [kernel.launch_threads(tokens * pairs, positions=inputs[0], table=outputs[0], tokens=tokens)]
 
 
 @implements(Rope)
 class PortableRope(Implementation[Rope]):
-    tier = "portable"
     tuning = GroupTuning(vectors=1, depth=4, resident_threads=1024, steps=8)
 
     def obstacle(self) -> str | None:

@@ -10,15 +10,8 @@ from dataclasses import dataclass, replace
 
 import numpy as np
 
-from trainer_compiler.ir import Builder, FullSize, Gradients, Node, Operator, Type, Value, Window, require
-from trainer_compiler.ops.launch.implementation import (
-    Call,
-    Implementation,
-    Kernel,
-    Tensors,
-    ceil_div,
-    implements,
-)
+from trainer_compiler.ir import Builder, Gradients, Node, Operator, Type, Value, Whole, Window, require
+from trainer_compiler.ops.launch.implementation import Call, Implementation, Kernel, Tensors, implements
 from trainer_compiler.ops.matmul.epilogues import StoreWide
 from trainer_compiler.ops.matmul.layout import TN
 from trainer_compiler.ops.matmul.operator import Matmul
@@ -47,8 +40,8 @@ class OneHot(Operator, name="one_hot"):
         ids, tokens, *_ = *inputs, np.arange(self.count)
         return ((tokens[:, None] == ids).astype(np.float64 if self.dtype == "f64" else np.float32),)
 
-    def trial_window(self, full: FullSize) -> Window:
-        ids, *tokens = full.inputs
+    def trial_window(self, whole: Whole) -> Window:
+        ids, *tokens = whole.inputs
         count = min(self.count, TRIAL_TOKENS)
         return Window(replace(self, count=count), [ids, *(it.leading(count) for it in tokens)])
 
@@ -71,8 +64,8 @@ class RowChanges(Operator, name="row_changes"):
     def traffic(self, inputs: Sequence[Type]) -> int:
         return 3 * inputs[0].nbytes
 
-    def trial_window(self, full: FullSize) -> Window:
-        rows, ids, table = full.inputs
+    def trial_window(self, whole: Whole) -> Window:
+        rows, ids, table = whole.inputs
         return Window(self, (rows, ids, table.leading(TRIAL_VOCABULARY)))
 
 
@@ -98,14 +91,12 @@ class WithTrainedRows(Operator, name="with_trained_rows"):
         matches = builder(OneHot(dy.dtype, dy.shape[0]), ids, tokens)
         return builder(Matmul(TN, StoreWide()), matches, dy, name="rows_gradient"), None, None, None
 
-    def trial_window(self, full: FullSize) -> Window:
-        return Window(self, [*full.inputs[:2], *map(full.first_tokens, full.inputs[2:])])
+    def trial_window(self, whole: Whole) -> Window:
+        return Window(self, [*whole.inputs[:2], *map(whole.first_tokens, whole.inputs[2:])])
 
 
 @implements(OneHot, RowChanges, WithTrainedRows)
 class PortableTokenRows(Implementation[Operator]):
-    tier = "portable"
-
     def calls(self, inputs: Tensors, outputs: Tensors, workspace: Tensors) -> Sequence[Call]:
         (out,), names = outputs, ("rows", "ids", "x", "tokens")
         config = {"width": out.shape[1]}
@@ -114,7 +105,6 @@ class PortableTokenRows(Implementation[Operator]):
         else:
             tensors, config["ids"] = dict(zip(names, inputs, strict=False)), inputs[1].size
         kernel = Kernel("portable/token_rows.cuh", self.operator.name, config, threads=256)
-        blocks = (
-            out.shape[0] if isinstance(self.operator, WithTrainedRows) else ceil_div(out.size, kernel.threads)
-        )
-        return [kernel.launch(blocks, **tensors, out=out, size=out.size)]
+        if isinstance(self.operator, WithTrainedRows):  # a block for each row
+            return [kernel.launch(out.shape[0], **tensors, out=out, size=out.size)]
+        return [kernel.launch_threads(out.size, **tensors, out=out, size=out.size)]

@@ -34,8 +34,6 @@ class WeightedSum(Operator, name="weighted_sum"):
 
 @implements(WeightedSum)
 class PortableWeightedSum(Implementation[WeightedSum]):
-    tier = "portable"
-
     def calls(self, inputs: Tensors, outputs: Tensors, workspace: Tensors) -> Sequence[Call]:
         values, weights = map(as_matrix, inputs[:2])
         rows, columns = values.shape

@@ -20,7 +20,6 @@ from trainer_compiler.ops.launch.implementation import (
     Kernel,
     KernelCall,
     Tensors,
-    ceil_div,
     implements,
     round_up,
 )
@@ -129,8 +128,8 @@ class CudnnPass(Implementation[Pass]):
     ) -> KernelCall:
         part = self.part
         config = {"slots": SLOTS, "short_tokens": SHORT_TOKENS, "head_dim": part.head_dim}
-        return Kernel(HEADER, "attention::choose_documents", config, THREADS).launch(
-            ceil_div(part.tokens, THREADS),
+        return Kernel(HEADER, "attention::choose_documents", config, THREADS).launch_threads(
+            part.tokens,
             documents=documents,
             rest=rest,
             row_tokens=row_tokens,

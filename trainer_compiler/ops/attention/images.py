@@ -8,7 +8,7 @@ from typing import ClassVar
 
 import numpy as np
 
-from trainer_compiler.ir import FullSize, Operator, Type, Window, require, wide
+from trainer_compiler.ir import Operator, Type, Whole, Window, require, wide
 from trainer_compiler.ops.attention.operators import REFERENCE_BLOCK, Attention, Sizes
 from trainer_compiler.ops.attention.portable import PortableAttention
 from trainer_compiler.ops.attention.sm90 import HopperAttention
@@ -19,7 +19,6 @@ from trainer_compiler.ops.launch.implementation import (
     Kernel,
     KernelCall,
     Tensors,
-    ceil_div,
     implements,
     round_up,
 )
@@ -72,8 +71,8 @@ class ImageAttention(Operator, name="image_attention"):
     def padding_flops(self, inputs: Sequence[Type]) -> int:
         return self.flops(inputs) * (-self.head_dim % HopperImageAttention.head_multiple) // self.head_dim
 
-    def trial_window(self, full: FullSize) -> Window:
-        qkv, bias, table, bounds = full.inputs
+    def trial_window(self, whole: Whole) -> Window:
+        qkv, bias, table, bounds = whole.inputs
         patches = min(TRIAL_TOKENS, qkv.shape[0])
         return Window(self, (qkv.leading(patches), bias, table.leading(patches), bounds.columns(0, patches)))
 
@@ -110,8 +109,8 @@ class PaddedAttention(Implementation[ImageAttention]):
 
         config = own | {"head_dim": self._padded.operator.head_dim, "heads": self._heads}
         pad = Kernel("common/image_attention.cuh", "attention::pad_heads", config, threads=256)
-        blocks = ceil_div(padded.size // VECTOR_SIZE, pad.threads)
 
+        tensors = {"qkv": qkv, "bias": bias, "table": table, "padded": padded}
         parts = [padded.columns(left, left + width) for left in range(0, 3 * width, width)]
         (launch,) = self._padded.calls((*parts, bounds), (*outputs, logsumexp), ())
         assert isinstance(launch, KernelCall)
@@ -122,7 +121,7 @@ class PaddedAttention(Implementation[ImageAttention]):
             config={**launch.kernel.config, **own, "scale": float(self.operator.head_dim**-0.5)},
         )
         return [
-            pad.launch(blocks, qkv=qkv, bias=bias, table=table, padded=padded, tokens=patches),
+            pad.launch_threads(padded.size // VECTOR_SIZE, **tensors, tokens=patches),
             replace(launch, kernel=kernel),
         ]
 

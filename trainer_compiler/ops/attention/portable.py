@@ -50,8 +50,6 @@ def _obstacle(q: Type, head_dim: int, shared_bytes: int, target: Target) -> str 
 
 @implements(Attention)
 class PortableAttention(Implementation[Attention]):
-    tier = "portable"
-
     @property
     def tile_queries(self) -> int:
         """The queries of a tile. Where registers allow, 32 to a warp halve its reads of keys and values."""
@@ -78,8 +76,6 @@ class PortableAttention(Implementation[Attention]):
 
 @implements(AttentionGrad)
 class PortableAttentionGrad(ChunkedAttentionGrad):
-    tier = "portable"
-
     @property
     def part(self) -> tuple[int, int]:
         """The keys that a block keeps and the queries that it streams at a time: the most that fit."""

@@ -84,7 +84,6 @@ class ConvSiluGrad(SumsWeightGradients, name="conv_silu_backward"):
 
 
 class _PortableConvolution(Implementation[Op]):
-    tier = "portable"
     header = "portable/convolution.cuh"
     threads = 128
     width: int  # channels per thread
@@ -147,8 +146,7 @@ class PortableConvSiluGrad(_PortableConvolution[ConvSiluGrad]):
         (_, dweight), (partial_sums,) = outputs, workspace
         config = {"channels": weight.shape[0], "taps": weight.shape[1]}
         total = Kernel(self.header, "convolution::sum_strips", config, self.threads)
-        blocks = ceil_div(weight.size, self.threads)
         return [
             self.walk("convolution::backward", **operands, partial_sums=partial_sums),
-            total.launch(blocks, partial_sums=partial_sums, dweight=dweight, strips=self.strips),
+            total.launch_threads(weight.size, partial_sums=partial_sums, dweight=dweight, strips=self.strips),
         ]

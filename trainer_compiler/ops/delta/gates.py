@@ -86,7 +86,6 @@ def sum_strips(partial_sums: Tensor, da_log: Tensor, ddt_bias: Tensor) -> Call:
 
 
 class _PortableGates(Implementation[Op]):
-    tier = "portable"
     strip: int  # tokens per thread
 
     def obstacle(self) -> str | None:
@@ -95,16 +94,14 @@ class _PortableGates(Implementation[Op]):
     def config(self) -> dict[str, int]:
         return {"heads": self.inputs[1].size, "strip": self.strip}
 
-    def kernel(self, function: str) -> Kernel:
-        return Kernel(HEADER, f"delta_gates::{function}", self.config(), THREADS)
-
     @property
     def strips(self) -> int:
         return ceil_div(self.inputs[0].shape[0], self.strip)
 
     def walk(self, function: str, **arguments: Tensor) -> Call:
-        blocks = ceil_div(self.strips * self.inputs[1].size, THREADS)
-        return self.kernel(function).launch(blocks, **arguments, tokens=self.inputs[0].shape[0])
+        kernel = Kernel(HEADER, f"delta_gates::{function}", self.config(), THREADS)
+        tokens, heads = self.inputs[0].shape[0], self.inputs[1].size
+        return kernel.launch_threads(self.strips * heads, **arguments, tokens=tokens)
 
 
 @implements(DeltaGates)

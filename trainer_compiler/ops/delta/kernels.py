@@ -349,7 +349,6 @@ class _Grad(_DeltaKernels[DeltaRuleGrad]):
 
 
 class _Portable(_DeltaKernels[Rule]):
-    tier = "portable"
     header = "portable/delta_rule.cuh"
     key_dims = (64, 128)
     copier_threads = WARPGROUP_SIZE

@@ -11,7 +11,7 @@ from dataclasses import dataclass, replace
 
 import numpy as np
 
-from trainer_compiler.ir import FullSize, Node, Operator, Type, Window, require
+from trainer_compiler.ir import Node, Operator, Type, Whole, Window, require
 from trainer_compiler.ops.fp8.scales import Along, rounded, scales_type
 from trainer_compiler.ops.launch.column_groups import require_aligned
 from trainer_compiler.ops.launch.implementation import (
@@ -60,8 +60,8 @@ class Quantise(Operator, name="quantise"):
         operator = replace(self, along=(self.along[read],))
         return replace(node, operator=operator, inputs=inputs, outputs=(node.outputs[read],))
 
-    def trial_window(self, full: FullSize) -> Window:
-        x, *scales = full.inputs
+    def trial_window(self, whole: Whole) -> Window:
+        x, *scales = whole.inputs
         pairs = zip(self.along, scales, strict=True)
         windows = [scale.leading(TRIAL_TOKENS) if along == "rows" else scale for along, scale in pairs]
         return Window(self, (x.leading(TRIAL_TOKENS), *windows))
@@ -81,8 +81,8 @@ class Transpose(Operator, name="transpose"):
     def reference(self, inputs: Sequence[np.ndarray]) -> Sequence[np.ndarray]:
         return (np.vstack([matrix.T for matrix in np.vsplit(inputs[0], self.groups)]),)
 
-    def trial_window(self, full: FullSize) -> Window:
-        (x,), groups = full.inputs, min(self.groups, 2)
+    def trial_window(self, whole: Whole) -> Window:
+        (x,), groups = whole.inputs, min(self.groups, 2)
         rows = TRIAL_TOKENS if groups == 1 else x.shape[0] // self.groups * groups
         return Window(Transpose(groups), (x.leading(rows),))
 
@@ -95,8 +95,6 @@ def _grid(x: Tensor) -> tuple[int, int, int]:
 
 @implements(Quantise)
 class PortableQuantise(Implementation[Quantise]):
-    tier = "portable"
-
     def obstacle(self) -> str | None:
         return size_obstacle(*self.inputs[0].shape) if self.inputs[0].dtype == "bf16" else "takes bf16"
 
@@ -114,8 +112,6 @@ class PortableQuantise(Implementation[Quantise]):
 
 @implements(Transpose)
 class PortableTranspose(Implementation[Transpose]):
-    tier = "portable"
-
     def obstacle(self) -> str | None:
         (x,) = self.inputs
         return (

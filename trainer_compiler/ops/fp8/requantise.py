@@ -10,7 +10,7 @@ from dataclasses import dataclass, replace
 
 import numpy as np
 
-from trainer_compiler.ir import FullSize, Operator, Type, Window, require
+from trainer_compiler.ir import Operator, Type, Whole, Window, require
 from trainer_compiler.ops.dequantise import Dequantise, launch_widening
 from trainer_compiler.ops.fp8.scales import rounded, scale_for
 from trainer_compiler.ops.fp8.weights import SEED_TYPE, stretch
@@ -44,14 +44,13 @@ class Requantise(Operator, name="requantise"):
         by_expert = rounded(wide.reshape(self.experts, -1) * (1 / scales[:, None]), "e4m3")
         return by_expert.reshape(wide.shape), scales
 
-    def trial_window(self, full: FullSize) -> Window:
-        first_expert = (it.leading(it.row_count // self.experts) for it in full.inputs[:2])
-        return Window(replace(self, experts=1), (*first_expert, *full.inputs[2:]))
+    def trial_window(self, whole: Whole) -> Window:
+        first_expert = (it.leading(it.row_count // self.experts) for it in whole.inputs[:2])
+        return Window(replace(self, experts=1), (*first_expert, *whole.inputs[2:]))
 
 
 @implements(Requantise)
 class PortableRequantise(Implementation[Requantise]):
-    tier = "portable"
     launches = 2
 
     def obstacle(self) -> str | None:

@@ -8,7 +8,7 @@ from typing import ClassVar, Literal
 
 import numpy as np
 
-from trainer_compiler.ir import FullSize, Node, Operator, Type, Value, Window, require
+from trainer_compiler.ir import Node, Operator, Type, Value, Whole, Window, require
 from trainer_compiler.ops.launch.column_groups import VECTOR_SIZE, WARP_SIZE, require_aligned, vector_obstacle
 from trainer_compiler.ops.launch.implementation import (
     Call,
@@ -70,12 +70,12 @@ class Scales(Operator, name="scales"):
         (read,) = (index for index in range(len(self.along)) if index not in unread)
         return replace(node, operator=Scales((self.along[read],)), outputs=(node.outputs[read],))
 
-    def trial_window(self, full: FullSize) -> Window:
-        (x,), along = full.inputs, self.along[0]
+    def trial_window(self, whole: Whole) -> Window:
+        (x,), along = whole.inputs, self.along[0]
         strip = x.columns(0, min(x.shape[1], WARP_SIZE * VECTOR_SIZE))
         window = x.leading(strip.shape[1]) if along == "rows" else strip
         count = scales_type(Type(x.dtype, window.shape), along).size
-        return Window(Scales((along,)), (window,), (full.outputs[0].leading(count),))
+        return Window(Scales((along,)), (window,), (whole.outputs[0].leading(count),))
 
 
 def found_types(scales: Found, results: Sequence[Type]) -> list[Type]:
@@ -121,9 +121,9 @@ class FindsScales(Operator):
         assert isinstance(own.operator, FindsScales)
         return replace(own, operator=own.operator.finding(scales), outputs=(*own.outputs, *found))
 
-    def trial_window(self, full: FullSize) -> Window:
+    def trial_window(self, whole: Whole) -> Window:
         """Leaves the scales out, since rounding may tip one. One that is too small fails the cast's trial."""
-        operator, windows, _ = super().trial_window(full)
+        operator, windows, _ = super().trial_window(whole)
         assert isinstance(operator, FindsScales)
         return Window(operator.finding(()), windows)
 
@@ -140,7 +140,6 @@ def scale_arguments(found: Mapping[Along, Tensor], operand: Tensor) -> dict[str,
 class ScalesKernel(Implementation[Op]):
     """What the kernels share that are built on `scan_for_scales` in portable/fp8_scales.cuh."""
 
-    tier = "portable"
     threads = 4 * WARP_SIZE
     most_batches = 4  # of 32 rows, that a warp takes before it raises its columns' scales
     warps_per_multiprocessor = 64  # enough to keep the memory busy

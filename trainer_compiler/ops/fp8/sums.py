@@ -11,7 +11,7 @@ from typing import TypeVar
 
 import numpy as np
 
-from trainer_compiler.ir import FullSize, Operator, Type, Window, require
+from trainer_compiler.ir import Operator, Type, Whole, Window, require
 from trainer_compiler.ops.fp8.scales import SCALE_TYPE, rounded, scales_type
 from trainer_compiler.ops.launch.implementation import Tensors
 from trainer_runtime.tensor import Tensor
@@ -53,9 +53,9 @@ class ReadsSums(Operator):
     def overwritable(self, inputs: Sequence[Type]) -> Sequence[tuple[int, int]]:
         return super().overwritable(self.parted(inputs)[0])
 
-    def trial_window(self, full: FullSize) -> Window:
-        own, pending = self.parted(full.inputs)
-        window = super().trial_window(full._replace(inputs=own))
+    def trial_window(self, whole: Whole) -> Window:
+        own, pending = self.parted(whole.inputs)
+        window = super().trial_window(whole._replace(inputs=own))
         rows = window.inputs[0].shape[0]
         return window._replace(inputs=[*window.inputs, *(tensor.leading(rows) for tensor in pending)])
 

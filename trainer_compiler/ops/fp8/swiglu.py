@@ -12,7 +12,7 @@ from typing import ClassVar, Literal, TypeVar
 
 import numpy as np
 
-from trainer_compiler.ir import FullSize, Node, Operator, Type, Window, require
+from trainer_compiler.ir import Node, Operator, Type, Whole, Window, require
 from trainer_compiler.ops.fp8.compressed import GROUP, compressed_in_order, decompressed_in_order
 from trainer_compiler.ops.fp8.quantise import Quantise, size_obstacle
 from trainer_compiler.ops.fp8.scales import Along, Scales, ScalesKernel, rounded, scales_type
@@ -72,12 +72,12 @@ class Casting(Operator):
         kept = {it: value for it, value in zip(self.results, node.outputs, strict=True) if it in needed}
         return replace(node, operator=replace(self, results=tuple(kept)), outputs=tuple(kept.values()))
 
-    def trial_window(self, full: FullSize) -> Window:
+    def trial_window(self, whole: Whole) -> Window:
         """Compares the first rows of the results that do not depend on every row, if there are any."""
-        local = {it: out for it, out in zip(self.results, full.outputs, strict=True) if it[2] != "columns"}
+        local = {it: out for it, out in zip(self.results, whole.outputs, strict=True) if it[2] != "columns"}
         if not local:
-            return Window(self, full.inputs, full.outputs)
-        ins = [tensor.leading(TRIAL_TOKENS) for tensor in full.inputs]
+            return Window(self, whole.inputs, whole.outputs)
+        ins = [tensor.leading(TRIAL_TOKENS) for tensor in whole.inputs]
         outs = [tensor.leading(TRIAL_TOKENS) for tensor in local.values()]
         return Window(replace(self, results=tuple(local)), ins, outs)
 
@@ -145,8 +145,6 @@ _Operator = TypeVar("_Operator", CastingSwiglu, CastingSwigluGrad)
 
 
 class _CastingKernels(Implementation[_Operator]):
-    tier = "portable"
-
     @property
     def hidden(self) -> Type:
         return self.operator.matrix_types(self.operator.parted(self.inputs)[0])["hidden"]

@@ -14,7 +14,7 @@ from dataclasses import dataclass, field, replace
 
 import numpy as np
 
-from trainer_compiler.ir import FullSize, Operator, Type, Window, require
+from trainer_compiler.ir import Operator, Type, Whole, Window, require
 from trainer_compiler.ops.fp8.quantise import size_obstacle
 from trainer_compiler.ops.fp8.scales import rounded, scale_for
 from trainer_compiler.ops.launch.implementation import (
@@ -100,8 +100,8 @@ class QuantiseShard(_OnShard, name="quantise_shard"):
     def traffic(self, inputs: Sequence[Type]) -> int:
         return inputs[0].nbytes + inputs[0].size
 
-    def trial_window(self, full: FullSize) -> Window:
-        return Window(replace(self, ranks=1), (full.inputs[0].leading(TRIAL_ELEMENTS), *full.inputs[1:]))
+    def trial_window(self, whole: Whole) -> Window:
+        return Window(replace(self, ranks=1), (whole.inputs[0].leading(TRIAL_ELEMENTS), *whole.inputs[1:]))
 
 
 def _mix(word: int) -> int:
@@ -123,7 +123,6 @@ def stretch(settings: np.ndarray, seed: int, salt: int) -> float:
 
 @implements(ShardScale, QuantiseShard)
 class PortableShardKernel(Implementation[ShardScale | QuantiseShard]):
-    tier = "portable"
     blocks_per_multiprocessor = 8  # where they stride
 
     def obstacle(self) -> str | None:

@@ -60,6 +60,10 @@ class Kernel:
         x, y, z = (*(grid if isinstance(grid, tuple) else (grid,)), 1, 1)[:3]
         return KernelCall(self, (x, y, z), arguments)
 
+    def launch_threads(self, count: int, /, **arguments: Tensor | TensorMap | int | float) -> KernelCall:
+        """`launch`, with the fewest blocks that have `count` threads in all."""
+        return self.launch(ceil_div(count, self.threads), **arguments)
+
 
 @dataclass(frozen=True)
 class KernelCall:
@@ -79,7 +83,7 @@ class Implementation(Generic[Op]):
     bytes, and the rows of an activation on 16; a range of columns is as aligned as the widths before it.
     """
 
-    tier: ClassVar[Tier]
+    tier: ClassVar[Tier] = "portable"
     needs_cudnn: ClassVar[bool] = False
 
     def __init__(self, operator: Op, inputs: Sequence[Type], target: Target) -> None:

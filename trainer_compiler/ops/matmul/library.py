@@ -10,7 +10,7 @@ import numpy as np
 from trainer_compiler.ir import Type, require
 from trainer_compiler.ops.fp8.quantise import size_obstacle
 from trainer_compiler.ops.launch.column_groups import VECTOR_SIZE, require_aligned
-from trainer_compiler.ops.launch.implementation import Call, Kernel, Tensors, ceil_div, implements
+from trainer_compiler.ops.launch.implementation import Call, Kernel, Tensors, implements
 from trainer_compiler.ops.matmul.epilogues import Store
 from trainer_compiler.ops.matmul.layout import Axes, Layout
 from trainer_compiler.ops.matmul.operator import Matmul
@@ -93,8 +93,8 @@ class LibraryMatmul(TwoPassMatmul):
         require_aligned(out, addend or out)
         config = {"add": bool(addend), "scale_columns": scaling.per_column}
         kernel = Kernel("portable/fp8_rescale.cuh", "rescale", config, threads=256)
-        launch = kernel.launch(
-            ceil_div(out.size // VECTOR_SIZE, kernel.threads),
+        launch = kernel.launch_threads(
+            out.size // VECTOR_SIZE,
             sums=sums,
             row_scales=operands["a_scales"],
             column_scales=operands["b_scales"],

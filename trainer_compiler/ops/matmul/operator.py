@@ -9,7 +9,7 @@ from functools import cached_property
 
 import numpy as np
 
-from trainer_compiler.ir import Builder, FullSize, Gradients, Node, Operator, Type, Value, Window, require
+from trainer_compiler.ir import Builder, Gradients, Node, Operator, Type, Value, Whole, Window, require
 from trainer_compiler.ops.fp8.scales import Found, found_types, found_values, rounded, without_unread_scales
 from trainer_compiler.ops.matmul.epilogues import Epilogue, Store, StoreWide, Swiglu, SwigluGrad, unrounded
 from trainer_compiler.ops.matmul.grouping import Grouping
@@ -160,9 +160,9 @@ class Matmul(Operator, name="matmul"):
             operator, results = replace(operator, epilogue=epilogue), (results[0], *results[2:])
         return replace(node, operator=operator, outputs=(*results, *found))
 
-    def trial_window(self, full: FullSize) -> Window:
+    def trial_window(self, whole: Whole) -> Window:
         """The first rows, where gradients are not zero, and the last columns, where a tile may be ragged."""
-        inputs, outputs = full.inputs, full.outputs
+        inputs, outputs = whole.inputs, whole.outputs
         if self.grouping:
             return self._window_of_first_group(self.grouping, inputs, outputs)
         rows, columns = outputs[0].shape

@@ -21,8 +21,6 @@ PAIR_BYTES = 2  # of a bf16 value, or of the two E4M3 values that take its place
 
 
 class _PortableMatmul(TwoPassMatmul):
-    tier = "portable"
-
     def obstacle(self) -> str | None:
         if self.inputs[0].dtype not in ("bf16", "e4m3"):
             return "multiplies only bf16 and E4M3"

@@ -196,8 +196,8 @@ class HopperMatmul(Implementation[Matmul]):
         if not self._is_stacked:
             return Zero(tickets)
         kernel = Kernel("sm90/matmul_groups.cuh", "sm90::gemm::order_groups", {"groups": self._groups}, 256)
-        blocks = ceil_div(self._groups * WARP_SIZE, kernel.threads)
-        return kernel.launch(blocks, offsets=operands["offsets"], next_ticket=tickets)
+        threads = self._groups * WARP_SIZE
+        return kernel.launch_threads(threads, offsets=operands["offsets"], next_ticket=tickets)
 
     def _kernel(self, config: Mapping[str, int | CType]) -> Kernel:
         scaled, prefix = "scaled_" * bool(self.operator.scaling), self.operator.epilogue.prefix
@@ -253,9 +253,9 @@ def _unscale(operands: Mapping[str, Tensor], out: Tensor, groups: int) -> Call:
     )
     inputs = {name: operands[name] for name in ("thin_a", "a_scales", "b_scales")}
     offsets = {"offsets": operands["offsets"]} if groups else {}
-    return kernel.launch(ceil_div(out.size, kernel.threads), **inputs, out=out, rows=rows, **offsets)
+    return kernel.launch_threads(out.size, **inputs, out=out, rows=rows, **offsets)
 
 
 def _sum_row_parts(parts: Tensor, out: Tensor) -> Call:
     kernel = Kernel("portable/weighted_swiglu.cuh", "sum_row_parts", {"parts": parts.shape[0]}, threads=256)
-    return kernel.launch(ceil_div(out.size, kernel.threads), parts=parts, out=out, rows=out.size)
+    return kernel.launch_threads(out.size, parts=parts, out=out, rows=out.size)

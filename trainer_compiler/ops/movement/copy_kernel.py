@@ -9,7 +9,6 @@ from trainer_runtime.tensor import Tensor
 
 
 class CopyKernel(Implementation[Op]):
-    tier = "portable"
     threads = 256
 
     def obstacle(self) -> str | None:

@@ -8,16 +8,9 @@ from itertools import accumulate, pairwise
 
 import numpy as np
 
-from trainer_compiler.ir import Builder, FullSize, Gradients, Node, Operator, Type, Value, Window, require
+from trainer_compiler.ir import Builder, Gradients, Node, Operator, Type, Value, Whole, Window, require
 from trainer_compiler.ops.launch.column_groups import vector_lanes
-from trainer_compiler.ops.launch.implementation import (
-    Call,
-    CType,
-    Kernel,
-    Tensors,
-    ceil_div,
-    implements,
-)
+from trainer_compiler.ops.launch.implementation import Call, CType, Kernel, Tensors, ceil_div, implements
 from trainer_compiler.ops.movement.copy_kernel import CopyKernel
 from trainer_runtime.program import TRIAL_TOKENS
 from trainer_runtime.tensor import ITEM_BYTES, Tensor
@@ -76,8 +69,8 @@ class DealHeads(HeadCopies, name="deal_heads"):
     def gradient(self, builder: Builder, node: Node, dy: Value) -> Gradients:
         return (builder(JoinHeads(**asdict(self)), dy),)
 
-    def trial_window(self, full: FullSize) -> Window:
-        x, dealt = self._one_token(full.inputs[0], full.outputs[0])
+    def trial_window(self, whole: Whole) -> Window:
+        x, dealt = self._one_token(whole.inputs[0], whole.outputs[0])
         return Window(self, [x], [dealt])
 
 
@@ -103,8 +96,8 @@ class JoinHeads(HeadCopies, name="join_heads"):
     def gradient(self, builder: Builder, node: Node, dy: Value) -> Gradients:
         return (builder(DealHeads(**asdict(self)), dy),)
 
-    def trial_window(self, full: FullSize) -> Window:
-        x, dealt = self._one_token(full.outputs[0], full.inputs[0])
+    def trial_window(self, whole: Whole) -> Window:
+        x, dealt = self._one_token(whole.outputs[0], whole.inputs[0])
         return Window(self, [dealt], [x])
 
 

@@ -34,8 +34,6 @@ class OrderTargets(Operator, name="order_targets"):
 
 @implements(OrderTargets)
 class PortableOrderTargets(Implementation[OrderTargets]):
-    tier = "portable"
-
     def calls(self, inputs: Tensors, outputs: Tensors, workspace: Tensors) -> Sequence[Call]:
         (targets,), (order, places, ordered) = inputs, outputs
         kernel = Kernel("portable/order_targets.cuh", "order_targets", {}, threads=1024)

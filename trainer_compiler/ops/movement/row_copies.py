@@ -10,7 +10,7 @@ from dataclasses import dataclass
 
 import numpy as np
 
-from trainer_compiler.ir import Builder, FullSize, Gradients, Node, Operator, Type, Value, Window, require
+from trainer_compiler.ir import Builder, Gradients, Node, Operator, Type, Value, Whole, Window, require
 from trainer_compiler.ops.launch.column_groups import vector_lanes
 from trainer_compiler.ops.launch.implementation import (
     Call,
@@ -55,8 +55,8 @@ class TakeRows(Operator):
 class _OverCopies(Operator):
     """An operator whose last input has the bounds of each token's copies."""
 
-    def trial_window(self, full: FullSize) -> Window:
-        *per_token, bounds = full.inputs
+    def trial_window(self, whole: Whole) -> Window:
+        *per_token, bounds = whole.inputs
         return Window(self, [*(t.leading(TRIAL_TOKENS) for t in per_token), bounds.leading(TRIAL_TOKENS + 1)])
 
 
@@ -126,8 +126,8 @@ class PortableRowCopies(CopyKernel[Op]):
         lanes = vector_lanes(x.dtype, (n for t in (x, out) for n in (t.offset, t.pitch_bytes, t.row_bytes)))
         config = {"width": width, "lanes": lanes, "depth": self.depth, **self.config()}
         kernel = Kernel(HEADER, function, {"Element": CType(x.dtype), **config}, self.threads)
-        blocks = ceil_div(rows * ceil_div(width // lanes, self.depth), self.threads)
-        return kernel.launch(blocks, x=x, **indices, out=out, rows=rows)
+        per_row = ceil_div(width // lanes, self.depth)
+        return kernel.launch_threads(rows * per_row, x=x, **indices, out=out, rows=rows)
 
 
 @implements(ExpandRows, SelectRows)

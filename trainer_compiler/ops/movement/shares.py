@@ -9,14 +9,7 @@ from itertools import accumulate, pairwise
 import numpy as np
 
 from trainer_compiler.ir import Builder, Gradients, Node, Operator, Type, Value, require
-from trainer_compiler.ops.launch.implementation import (
-    Call,
-    CType,
-    Kernel,
-    Tensors,
-    ceil_div,
-    implements,
-)
+from trainer_compiler.ops.launch.implementation import Call, CType, Kernel, Tensors, implements
 from trainer_compiler.ops.movement.copy_kernel import CopyKernel, as_matrix
 from trainer_compiler.ops.optimizer import RANK_TYPE
 from trainer_runtime.tensor import Tensor
@@ -85,9 +78,7 @@ class PortableShare(CopyKernel[Share]):
             "portable/shares.cuh", operator.name, config | {"Element": CType(x.dtype)}, self.threads
         )
         return [
-            kernel.launch(
-                ceil_div(to.size, self.threads), x=part, rank=rank, out=to, rows=rows // operator.ranks
-            )
+            kernel.launch_threads(to.size, x=part, rank=rank, out=to, rows=rows // operator.ranks)
             for part, to, rows in zip(self._cut(x), self._cut(out), operator.sections, strict=True)
         ]
 

@@ -28,8 +28,6 @@ class Duplicate(Operator, name="duplicate"):
 
 @implements(Duplicate)
 class DriverCopy(Implementation[Duplicate]):
-    tier = "portable"
-
     def calls(self, inputs: Tensors, outputs: Tensors, workspace: Tensors) -> Sequence[Call]:
         return [Copy(inputs[0], outputs[0])]
 
@@ -50,8 +48,6 @@ class Zeros(Operator, name="zeros"):
 
 @implements(Zeros)
 class DriverZeros(Implementation[Zeros]):
-    tier = "portable"
-
     def calls(self, inputs: Tensors, outputs: Tensors, workspace: Tensors) -> Sequence[Call]:
         return [Zero(outputs[0])]
 

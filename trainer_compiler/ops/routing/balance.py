@@ -161,8 +161,6 @@ class PortableRoutingStatisticsGrad(RouterKernel[RoutingStatisticsGrad]):
 
 @implements(BalanceLoss, BalanceLossGrad)
 class PortableBalanceLoss(Implementation[_OfStatistics]):
-    tier = "portable"
-
     def calls(self, inputs: Tensors, outputs: Tensors, workspace: Tensors) -> Sequence[Call]:
         kernel, (parts, width) = (
             Kernel(HEADER, self.operator.name, self.operator.attributes, 256),

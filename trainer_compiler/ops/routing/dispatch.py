@@ -7,7 +7,7 @@ from dataclasses import dataclass
 
 import numpy as np
 
-from trainer_compiler.ir import Builder, FullSize, Gradients, Node, Operator, Type, Value, Window, require
+from trainer_compiler.ir import Builder, Gradients, Node, Operator, Type, Value, Whole, Window, require
 from trainer_compiler.ops.launch.implementation import Call, Tensors, implements
 from trainer_compiler.ops.movement.row_copies import PortableRowCopies, TakeRows
 
@@ -17,10 +17,10 @@ _SCATTERING = 1031  # a prime
 
 @dataclass(frozen=True)
 class _Rerouting(Operator):
-    def trial_window(self, full: FullSize) -> Window:
+    def trial_window(self, whole: Whole) -> Window:
         """Takes a few columns of all rows, since any row may come from any other."""
-        count = min(_TRIAL_COLUMNS, full.inputs[0].shape[1])
-        return Window(self, [it.columns(0, count) if len(it.shape) == 2 else it for it in full.inputs])
+        count = min(_TRIAL_COLUMNS, whole.inputs[0].shape[1])
+        return Window(self, [it.columns(0, count) if len(it.shape) == 2 else it for it in whole.inputs])
 
 
 @dataclass(frozen=True)

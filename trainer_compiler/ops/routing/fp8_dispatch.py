@@ -10,7 +10,7 @@ from dataclasses import dataclass, replace
 
 import numpy as np
 
-from trainer_compiler.ir import FullSize, Operator, Type, Window, require
+from trainer_compiler.ir import Operator, Type, Whole, Window, require
 from trainer_compiler.ops.fp8.quantise import TILE, Quantise, size_obstacle
 from trainer_compiler.ops.launch.column_groups import require_aligned
 from trainer_compiler.ops.launch.implementation import (
@@ -64,25 +64,22 @@ class DispatchQuantise(Operator, name="dispatch_quantise"):
         """The bytes that it moves, if half of the rows are found in L2."""
         return super().traffic(inputs) + self.infer(inputs)[0].size
 
-    def trial_window(self, full: FullSize) -> Window:
+    def trial_window(self, whole: Whole) -> Window:
         """Takes a few columns of all tokens, since the first rows may come from any of them."""
-        (x, scales, sources), columns = full.inputs, min(TILE, full.inputs[0].shape[1])
+        (x, scales, sources), columns = whole.inputs, min(TILE, whole.inputs[0].shape[1])
         return Window(self, (x.columns(0, columns), scales.leading(columns), sources.leading(TRIAL_TOKENS)))
 
 
 @implements(DispatchScales)
 class PortableDispatchScales(Implementation[DispatchScales]):
-    tier = "portable"
-
     def calls(self, inputs: Tensors, outputs: Tensors, workspace: Tensors) -> Sequence[Call]:
         kernel, rows = Kernel(HEADER, "gather_scales", {}, threads=256), outputs[0].size
         tensors = dict(zip(("of_tokens", "sources", "of_rows"), (*inputs, *outputs), strict=True))
-        return [kernel.launch(ceil_div(rows, kernel.threads), **tensors, rows=rows)]
+        return [kernel.launch_threads(rows, **tensors, rows=rows)]
 
 
 @implements(DispatchQuantise)
 class PortableDispatchQuantise(Implementation[DispatchQuantise]):
-    tier = "portable"
     stripe = 2  # tiles across, of which 32,768 tokens take 17 MB
     min_blocks = 3
 

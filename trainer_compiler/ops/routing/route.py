@@ -113,7 +113,6 @@ def softmax_gradient(probabilities: np.ndarray, dprobabilities: np.ndarray) -> n
 class RouterKernel(Implementation[Op]):
     """What the kernels share that give a warp one token's logits at a time."""
 
-    tier = "portable"
     threads = 256
     block_tokens = 64
 

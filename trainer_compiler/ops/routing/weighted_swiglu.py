@@ -12,14 +12,7 @@ import numpy as np
 
 from trainer_compiler.ir import Builder, Gradients, Node, Operator, Type, Value, require, wide
 from trainer_compiler.ops.launch.column_groups import WARP_SIZE, require_aligned, vector_obstacle
-from trainer_compiler.ops.launch.implementation import (
-    Call,
-    Implementation,
-    Kernel,
-    Tensors,
-    ceil_div,
-    implements,
-)
+from trainer_compiler.ops.launch.implementation import Call, Implementation, Kernel, Tensors, implements
 from trainer_compiler.ops.matmul.epilogues import Swiglu, SwigluGrad, unrounded
 from trainer_compiler.ops.pointwise import sigmoid
 
@@ -94,8 +87,6 @@ class SharedGateGrad(Operator, name="shared_gate_grad"):
 class PortableWeightedSwiglu(Implementation[Operator]):
     """The kernels of the weighted SwiGLU and its gradient. A warp takes a row."""
 
-    tier = "portable"
-
     @property
     def width(self) -> int:
         return self.operator.named(self.inputs)["gate_up"].shape[1] // 2
@@ -107,13 +98,11 @@ class PortableWeightedSwiglu(Implementation[Operator]):
         require_aligned(*(tensor for tensor in (*inputs, *outputs) if len(tensor.shape) == 2))
         kernel, rows = Kernel(HEADER, self.operator.name, {"width": self.width}, 256), inputs[0].shape[0]
         tensors = self.operator.named(inputs) | dict(zip(("out", "drow_weights"), outputs, strict=False))
-        return [kernel.launch(ceil_div(rows * WARP_SIZE, kernel.threads), **tensors, rows=rows)]
+        return [kernel.launch_threads(rows * WARP_SIZE, **tensors, rows=rows)]
 
 
 @implements(SharedGate, SharedGateGrad)
 class PortableSharedGate(Implementation[Operator]):
-    tier = "portable"
-
     def obstacle(self) -> str | None:
         return None if self.inputs[0].dtype == "bf16" else f"takes bf16, not {self.inputs[0].dtype}"
 
@@ -121,4 +110,4 @@ class PortableSharedGate(Implementation[Operator]):
         kernel = Kernel(HEADER, self.operator.name, {"columns": inputs[0].shape[1]}, 256)
         tokens = inputs[0].shape[0]
         tensors = self.operator.named(inputs) | {"out": outputs[0]}
-        return [kernel.launch(ceil_div(tokens, kernel.threads), **tensors, tokens=tokens)]
+        return [kernel.launch_threads(tokens, **tensors, tokens=tokens)]

@@ -11,7 +11,7 @@ from dataclasses import dataclass
 
 import numpy as np
 
-from trainer_compiler.ir import FullSize, Operator, Type, Window, require
+from trainer_compiler.ir import Operator, Type, Whole, Window, require
 from trainer_compiler.ops.launch.column_groups import GroupTuning
 from trainer_compiler.ops.launch.implementation import implements
 from trainer_compiler.ops.tower.row_kernel import RowKernel
@@ -47,8 +47,8 @@ class LayerNorm(Operator, name="layer_norm"):
         deviation = np.sqrt(np.square(centred).mean(1, keepdims=True) + self.eps)
         return ((centred / deviation * weight + bias).reshape(len(x) // self.joined, -1),)
 
-    def trial_window(self, full: FullSize) -> Window:
-        x, *weights = full.inputs
+    def trial_window(self, whole: Whole) -> Window:
+        x, *weights = whole.inputs
         return Window(self, (x.leading(TRIAL_TOKENS - TRIAL_TOKENS % self.joined), *weights))
 
 

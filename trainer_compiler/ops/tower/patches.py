@@ -8,16 +8,9 @@ from dataclasses import dataclass
 
 import numpy as np
 
-from trainer_compiler.ir import FullSize, Operator, Type, Window, require
+from trainer_compiler.ir import Operator, Type, Whole, Window, require
 from trainer_compiler.ops.launch.column_groups import VECTOR_SIZE, GroupTuning, require_aligned
-from trainer_compiler.ops.launch.implementation import (
-    Call,
-    Implementation,
-    Kernel,
-    Tensors,
-    ceil_div,
-    implements,
-)
+from trainer_compiler.ops.launch.implementation import Call, Implementation, Kernel, Tensors, implements
 from trainer_compiler.ops.tower.layers import check_columns
 from trainer_compiler.ops.tower.row_kernel import HEADER, RowKernel
 from trainer_runtime.program import TRIAL_TOKENS
@@ -80,16 +73,14 @@ class AddPositions(Operator, name="add_positions"):
                 result += table[row * side + column] * (row_weight * column_weight)[:, None]
         return (result,)
 
-    def trial_window(self, full: FullSize) -> Window:
-        x, bias, table, *grids = full.inputs
+    def trial_window(self, whole: Whole) -> Window:
+        x, bias, table, *grids = whole.inputs
         patches = min(TRIAL_TOKENS, x.shape[0])
         return Window(self, (x.leading(patches), bias, table, *(it.columns(0, patches) for it in grids)))
 
 
 @implements(NormalisePixels)
 class PortableNormalisePixels(Implementation[NormalisePixels]):
-    tier = "portable"
-
     def obstacle(self) -> str | None:
         if self.operator.dtype != "bf16":
             return f"gives bf16, not {self.operator.dtype}"
@@ -101,8 +92,8 @@ class PortableNormalisePixels(Implementation[NormalisePixels]):
         require_aligned(out)
         config = {"channels": CHANNELS, "area": pixels.shape[1] // CHANNELS, "frames": self.operator.frames}
         kernel = Kernel(HEADER, "normalise_pixels", config, threads=256)
-        blocks = ceil_div(pixels.size // VECTOR_SIZE, kernel.threads)
-        return [kernel.launch(blocks, pixels=pixels, levels=levels, out=out, patches=pixels.shape[0])]
+        vectors = pixels.size // VECTOR_SIZE
+        return [kernel.launch_threads(vectors, pixels=pixels, levels=levels, out=out, patches=out.shape[0])]
 
 
 @implements(AddPositions)

@@ -7,7 +7,7 @@ from dataclasses import dataclass
 
 import numpy as np
 
-from trainer_compiler.ir import Builder, FullSize, Gradients, Node, Operator, Type, Value, Window, require
+from trainer_compiler.ir import Builder, Gradients, Node, Operator, Type, Value, Whole, Window, require
 from trainer_compiler.ops.launch.implementation import implements
 from trainer_compiler.ops.tower.layers import check_columns
 from trainer_compiler.ops.tower.row_kernel import RowKernel
@@ -40,9 +40,9 @@ class BiasScatter(Operator, name="bias_scatter"):
     def traffic(self, inputs: Sequence[Type]) -> int:
         return 2 * inputs[0].nbytes
 
-    def trial_window(self, full: FullSize) -> Window:
-        x, _, places, rows = (tensor.leading(TRIAL_TOKENS) for tensor in full.inputs)
-        return Window(self, (x, full.inputs[1], places, rows))
+    def trial_window(self, whole: Whole) -> Window:
+        x, _, places, rows = (tensor.leading(TRIAL_TOKENS) for tensor in whole.inputs)
+        return Window(self, (x, whole.inputs[1], places, rows))
 
 
 @dataclass(frozen=True)

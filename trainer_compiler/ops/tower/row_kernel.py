@@ -14,7 +14,6 @@ HEADER = "portable/tower.cuh"
 class RowKernel(Implementation[Op]):
     """Streams the first input's rows through registers, in a function named after the operator."""
 
-    tier = "portable"
     tuning: ClassVar[GroupTuning] = GroupTuning(vectors=2, depth=2, resident_threads=1024, steps=1)
 
     def config(self) -> Mapping[str, bool | int | float]:
