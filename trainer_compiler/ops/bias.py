@@ -4,13 +4,13 @@ from __future__ import annotations
 
 from collections.abc import Sequence
 from dataclasses import dataclass
-from typing import ClassVar
 
 import numpy as np
 
 from trainer_compiler.ir import Builder, Gradients, Node, Operator, Type, Value, require
-from trainer_compiler.ops.launch.column_groups import ColumnGroups, GroupTuning, sum_columns, vector_obstacle
-from trainer_compiler.ops.launch.implementation import Call, Implementation, Op, Tensors, implements
+from trainer_compiler.ops.launch.column_groups import GroupTuning, sum_columns
+from trainer_compiler.ops.launch.implementation import Call, Tensors, implements
+from trainer_compiler.ops.launch.row_kernel import RowKernel
 
 _HEADER = "portable/bias.cuh"
 
@@ -19,6 +19,7 @@ _HEADER = "portable/bias.cuh"
 class AddBias(Operator, name="add_bias"):
     """(x [T, n], bias [n]) -> x + bias."""
 
+    operands = ("x", "bias")
     may_overwrite = ((0, 0),)
 
     def infer(self, inputs: Sequence[Type]) -> Sequence[Type]:
@@ -48,29 +49,13 @@ class AddBiasGrad(Operator, name="add_bias_grad"):
         return (dy.sum(axis=0, dtype=np.float64).astype(dy.dtype),)
 
 
-class _RowKernel(Implementation[Op]):
-    """Streams the first input through registers, with each whole row as one group of columns."""
-
-    tuning: ClassVar[GroupTuning]
-
-    @property
-    def rows(self) -> ColumnGroups:
-        return ColumnGroups(self.inputs[0], self.inputs[0].shape[1], self.tuning, self.target)
-
-    def obstacle(self) -> str | None:
-        return vector_obstacle(self.inputs[0], self.inputs[0].shape[1])
-
-
 @implements(AddBias)
-class PortableAddBias(_RowKernel[AddBias]):
-    tuning = GroupTuning(vectors=2, depth=2, resident_threads=1024, steps=1)
-
-    def calls(self, inputs: Tensors, outputs: Tensors, workspace: Tensors) -> Sequence[Call]:
-        return [self.rows.launch(_HEADER, "add_bias", {}, x=inputs[0], bias=inputs[1], y=outputs[0])]
+class PortableAddBias(RowKernel[AddBias]):
+    header, result = _HEADER, "y"
 
 
 @implements(AddBiasGrad)
-class PortableAddBiasGrad(_RowKernel[AddBiasGrad]):
+class PortableAddBiasGrad(RowKernel[AddBiasGrad]):
     tuning = GroupTuning(vectors=2, depth=2, resident_threads=1024, steps=64)
 
     def workspace(self) -> Sequence[Type]:

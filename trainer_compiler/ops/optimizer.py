@@ -19,7 +19,7 @@ from trainer_compiler.ops.launch.implementation import (
     implements,
 )
 from trainer_compiler.ops.pointwise import TRIAL_ELEMENTS
-from trainer_runtime.program import OUTCOME, SETTINGS, Zero
+from trainer_runtime.program import OUTCOME, SETTINGS
 from trainer_runtime.tensor import DType
 
 HEADER = "portable/optimizer.cuh"
@@ -102,20 +102,6 @@ class Sum(Operator, name="sum"):
                 block = x[start : start + BLOCK].astype(np.float64)
                 result += float(block @ block if self.squares else block.sum())
             return (np.array([result], x.dtype),)
-
-
-@dataclass(frozen=True)
-class Clear(Operator, name="clear"):
-    """(x) -> zeros, in x's place."""
-
-    must_overwrite = ((0, 0),)
-
-    def infer(self, inputs: Sequence[Type]) -> Sequence[Type]:
-        (x,) = inputs
-        return (x,)
-
-    def reference(self, inputs: Sequence[np.ndarray]) -> Sequence[np.ndarray]:
-        return (np.zeros(inputs[0].shape, inputs[0].dtype),)
 
 
 @dataclass(frozen=True)
@@ -284,12 +270,6 @@ class PortableSum(Implementation[Sum]):
             tiles.launch(self.blocks, x=x, partials=partials, size=x.size),
             finish.launch(1, partials=partials, total=outputs[0], count=self.blocks),
         ]
-
-
-@implements(Clear)
-class PortableClear(Implementation[Clear]):
-    def calls(self, inputs: Tensors, outputs: Tensors, workspace: Tensors) -> Sequence[Call]:
-        return [Zero(outputs[0])]
 
 
 @implements(Commit, CommitApart)

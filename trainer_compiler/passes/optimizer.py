@@ -8,9 +8,9 @@ from trainer_compiler.ir import Builder, Graph, Scope, Type, Value
 from trainer_compiler.models.policy import TRAINED
 from trainer_compiler.objectives import Loss
 from trainer_compiler.objectives.targets import TOKEN_LOSSES
-from trainer_compiler.ops.movement.transfers import AllReduce, Duplicate, Zeros
+from trainer_compiler.ops.movement.transfers import AllReduce, Clear, Duplicate, Zeros
 from trainer_compiler.ops.movement.views import Concat
-from trainer_compiler.ops.optimizer import SETTINGS_TYPE, AdamW, Clear, Commit, CommitApart, Sum
+from trainer_compiler.ops.optimizer import SETTINGS_TYPE, AdamW, Commit, CommitApart, Sum
 from trainer_compiler.ops.pointwise import Accumulate
 from trainer_compiler.ops.weighted_sum import WeightedSum
 from trainer_compiler.passes.groups import Group

@@ -4,7 +4,8 @@ import pytest
 from harness.compare import assert_close
 from harness.settings import DEFAULTS, settings
 from tests.support.operators import bf16, check_operator, normal, on_both_backends, run_operator
-from trainer_compiler.ops.optimizer import BLOCK, AdamW, CastShard, Clear, Commit, CommitApart, Sum
+from trainer_compiler.ops.movement.transfers import Clear
+from trainer_compiler.ops.optimizer import BLOCK, AdamW, CastShard, Commit, CommitApart, Sum
 
 SHARD = 17 * 64
 

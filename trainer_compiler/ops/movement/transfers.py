@@ -46,8 +46,22 @@ class Zeros(Operator, name="zeros"):
         return (np.zeros(self.size, np.float32),)
 
 
-@implements(Zeros)
-class DriverZeros(Implementation[Zeros]):
+@dataclass(frozen=True)
+class Clear(Operator, name="clear"):
+    """(x) -> zeros, in x's place."""
+
+    must_overwrite = ((0, 0),)
+
+    def infer(self, inputs: Sequence[Type]) -> Sequence[Type]:
+        (x,) = inputs
+        return (x,)
+
+    def reference(self, inputs: Sequence[np.ndarray]) -> Sequence[np.ndarray]:
+        return (np.zeros(inputs[0].shape, inputs[0].dtype),)
+
+
+@implements(Zeros, Clear)
+class DriverZeros(Implementation[Zeros | Clear]):
     def calls(self, inputs: Tensors, outputs: Tensors, workspace: Tensors) -> Sequence[Call]:
         return [Zero(outputs[0])]
 

@@ -35,8 +35,27 @@ class Assembly(Layout):
 
 
 @dataclass(frozen=True)
-class Split(View, name="split"):
+class _AlongAxis(Layout):
     axis: int
+
+    def windows(self, whole: Tensor, parts: Sequence[Type]) -> list[Tensor]:
+        cut = whole.columns if self.axis == len(whole.shape) - 1 else whole.rows
+        edges = accumulate((part.shape[self.axis] for part in parts), initial=0)
+        return [cut(*span) for span in pairwise(edges)]
+
+
+@dataclass(frozen=True)
+class _EndToEnd(Layout):
+    def windows(self, whole: Tensor, parts: Sequence[Type]) -> list[Tensor]:
+        spans = pairwise(accumulate((part.size for part in parts), initial=0))
+        return [
+            replace(whole.columns(*span), shape=part.shape, pitch=part.shape[-1])
+            for span, part in zip(spans, parts, strict=True)
+        ]
+
+
+@dataclass(frozen=True)
+class Split(_AlongAxis, View, name="split"):
     sizes: tuple[int, ...]
 
     def infer(self, inputs: Sequence[Type]) -> Sequence[Type]:
@@ -52,14 +71,9 @@ class Split(View, name="split"):
         require(len(parts) == len(self.sizes), "every part of a split must have a gradient")
         return (concat(builder, parts, self.axis),)
 
-    def windows(self, whole: Tensor, parts: Sequence[Type]) -> list[Tensor]:
-        return _slices(whole, parts, self.axis)
-
 
 @dataclass(frozen=True)
-class Concat(Assembly, name="concat"):
-    axis: int
-
+class Concat(_AlongAxis, Assembly, name="concat"):
     def infer(self, inputs: Sequence[Type]) -> Sequence[Type]:
         total = sum(part.shape[self.axis] for part in inputs)
         wholes = {_resized(part, self.axis, total) for part in inputs}
@@ -72,12 +86,9 @@ class Concat(Assembly, name="concat"):
     def gradient(self, builder: Builder, node: Node, dy: Value) -> Gradients:
         return builder.apply(Split(self.axis, tuple(part.shape[self.axis] for part in node.inputs)), dy)
 
-    def windows(self, whole: Tensor, parts: Sequence[Type]) -> list[Tensor]:
-        return _slices(whole, parts, self.axis)
-
 
 @dataclass(frozen=True)
-class Unpack(View, name="unpack"):
+class Unpack(_EndToEnd, View, name="unpack"):
     """A flat buffer as the dense tensors that lie end to end in it."""
 
     shapes: tuple[tuple[int, ...], ...]
@@ -87,20 +98,14 @@ class Unpack(View, name="unpack"):
         require(flat.shape == (sum(map(math.prod, self.shapes)),), "the shapes must fill the vector")
         return [Type(flat.dtype, shape) for shape in self.shapes]
 
-    def windows(self, whole: Tensor, parts: Sequence[Type]) -> list[Tensor]:
-        return _end_to_end(whole, parts)
-
 
 @dataclass(frozen=True)
-class Pack(Assembly, name="pack"):
+class Pack(_EndToEnd, Assembly, name="pack"):
     """The inverse of Unpack."""
 
     def infer(self, inputs: Sequence[Type]) -> Sequence[Type]:
         require(len({part.dtype for part in inputs}) == 1, "the parts must have one dtype")
         return (Type(inputs[0].dtype, (sum(part.size for part in inputs),)),)
-
-    def windows(self, whole: Tensor, parts: Sequence[Type]) -> list[Tensor]:
-        return _end_to_end(whole, parts)
 
 
 def concat(builder: Builder, parts: Sequence[Value], axis: int) -> Value:
@@ -122,16 +127,3 @@ def _sizes(parts: Sequence[Value], axis: int) -> tuple[int, ...]:
 
 def _resized(type: Type, axis: int, size: int) -> Type:
     return Type(type.dtype, (*type.shape[:axis], size, *type.shape[axis + 1 :]))
-
-
-def _slices(whole: Tensor, parts: Sequence[Type], axis: int) -> list[Tensor]:
-    cut = whole.columns if axis == len(whole.shape) - 1 else whole.rows
-    return [cut(*span) for span in pairwise(accumulate((part.shape[axis] for part in parts), initial=0))]
-
-
-def _end_to_end(whole: Tensor, parts: Sequence[Type]) -> list[Tensor]:
-    spans = pairwise(accumulate((part.size for part in parts), initial=0))
-    return [
-        replace(whole.columns(*span), shape=part.shape, pitch=part.shape[-1])
-        for span, part in zip(spans, parts, strict=True)
-    ]

@@ -14,8 +14,10 @@ import numpy as np
 from trainer_compiler.ir import Operator, Type, Whole, Window, require
 from trainer_compiler.ops.launch.column_groups import GroupTuning
 from trainer_compiler.ops.launch.implementation import implements
-from trainer_compiler.ops.tower.row_kernel import RowKernel
+from trainer_compiler.ops.launch.row_kernel import RowKernel
 from trainer_runtime.program import TRIAL_TOKENS
+
+HEADER = "portable/tower.cuh"
 
 
 def check_columns(x: Type, *vectors: Type) -> None:
@@ -94,4 +96,5 @@ class BiasResidual(Operator, name="bias_residual"):
 
 @implements(LayerNorm, BiasGelu, BiasResidual)
 class PortableLayer(RowKernel[Operator]):
+    header = HEADER
     tuning = GroupTuning(vectors=2, depth=2, resident_threads=768, steps=1)

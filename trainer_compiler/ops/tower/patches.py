@@ -11,8 +11,8 @@ import numpy as np
 from trainer_compiler.ir import Operator, Type, Whole, Window, require
 from trainer_compiler.ops.launch.column_groups import VECTOR_SIZE, GroupTuning, require_aligned
 from trainer_compiler.ops.launch.implementation import Call, Implementation, Kernel, Tensors, implements
-from trainer_compiler.ops.tower.layers import check_columns
-from trainer_compiler.ops.tower.row_kernel import HEADER, RowKernel
+from trainer_compiler.ops.launch.row_kernel import RowKernel
+from trainer_compiler.ops.tower.layers import HEADER, check_columns
 from trainer_runtime.program import TRIAL_TOKENS
 from trainer_runtime.tensor import DType
 
@@ -98,6 +98,7 @@ class PortableNormalisePixels(Implementation[NormalisePixels]):
 
 @implements(AddPositions)
 class PortableAddPositions(RowKernel[AddPositions]):
+    header = HEADER
     tuning = GroupTuning(vectors=1, depth=1, resident_threads=1024, steps=1)
 
     def config(self) -> Mapping[str, int]:

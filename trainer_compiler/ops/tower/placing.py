@@ -9,8 +9,8 @@ import numpy as np
 
 from trainer_compiler.ir import Builder, Gradients, Node, Operator, Type, Value, Whole, Window, require
 from trainer_compiler.ops.launch.implementation import implements
-from trainer_compiler.ops.tower.layers import check_columns
-from trainer_compiler.ops.tower.row_kernel import RowKernel
+from trainer_compiler.ops.launch.row_kernel import RowKernel
+from trainer_compiler.ops.tower.layers import HEADER, check_columns
 from trainer_runtime.program import TRIAL_TOKENS
 
 
@@ -72,4 +72,4 @@ class ReplaceRows(Operator, name="replace_rows"):
 
 @implements(BiasScatter, ReplaceRows)
 class PortablePlacing(RowKernel[Operator]):
-    pass
+    header = HEADER

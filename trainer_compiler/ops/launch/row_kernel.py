@@ -1,4 +1,4 @@
-"""The launch that the tower's kernels share."""
+"""The launch of a kernel that takes each whole row as one group of columns."""
 
 from __future__ import annotations
 
@@ -8,13 +8,17 @@ from typing import ClassVar
 from trainer_compiler.ops.launch.column_groups import ColumnGroups, GroupTuning, vector_obstacle
 from trainer_compiler.ops.launch.implementation import Call, Implementation, Op, Tensors
 
-HEADER = "portable/tower.cuh"
-
 
 class RowKernel(Implementation[Op]):
     """Streams the first input's rows through registers, in a function named after the operator."""
 
+    header: ClassVar[str]
+    result: ClassVar[str] = "out"  # the parameter after the operator's operands
     tuning: ClassVar[GroupTuning] = GroupTuning(vectors=2, depth=2, resident_threads=1024, steps=1)
+
+    @property
+    def rows(self) -> ColumnGroups:
+        return ColumnGroups(self.inputs[0], self.inputs[0].shape[1], self.tuning, self.target)
 
     def config(self) -> Mapping[str, bool | int | float]:
         return self.operator.attributes
@@ -23,6 +27,5 @@ class RowKernel(Implementation[Op]):
         return vector_obstacle(self.inputs[0], self.inputs[0].shape[1])
 
     def calls(self, inputs: Tensors, outputs: Tensors, workspace: Tensors) -> Sequence[Call]:
-        rows = ColumnGroups(self.inputs[0], self.inputs[0].shape[1], self.tuning, self.target)
-        tensors = self.operator.named(inputs) | {"out": outputs[0]}
-        return [rows.launch(HEADER, self.operator.name, self.config(), **tensors)]
+        tensors = self.operator.named(inputs) | {self.result: outputs[0]}
+        return [self.rows.launch(self.header, self.operator.name, self.config(), **tensors)]
