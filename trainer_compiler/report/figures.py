@@ -5,15 +5,11 @@ from __future__ import annotations
 import math
 from collections.abc import Sequence
 
+from trainer_compiler.emit.nvcc import Cubin
+from trainer_compiler.emit.sources import KernelSource
 from trainer_compiler.plan.plan import Plan
 from trainer_compiler.report import FORMAT_VERSION, Report, Row
-from trainer_compiler.report.kernels import (
-    ReportedCubin,
-    ReportedSource,
-    kernel_rows,
-    operator_rows,
-    rate_rows,
-)
+from trainer_compiler.report.kernels import kernel_rows, operator_rows, rate_rows
 from trainer_compiler.report.longer_rows import longer_row
 from trainer_compiler.report.memory import buffer_rows, memory_at_peak, saved_rows
 from trainer_compiler.report.step import fusion_rows, spans_of, step_parts, timeline_rows
@@ -35,8 +31,8 @@ PUBLISHED: dict[tuple[int, str, int, int], Row] = {
 def figures(
     plan: Plan,
     program: Program,
-    sources: Sequence[ReportedSource],
-    cubins: Sequence[ReportedCubin],
+    sources: Sequence[KernelSource],
+    cubins: Sequence[Cubin],
     with_tradeoffs: bool = True,
 ) -> Report:
     """Reads a plan into its report. `cubins` is empty for a build that did not run nvcc.

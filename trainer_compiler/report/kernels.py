@@ -4,10 +4,11 @@ from __future__ import annotations
 
 from collections import Counter, defaultdict
 from collections.abc import Sequence
-from typing import Protocol
 
+from trainer_compiler.emit.nvcc import Cubin
+from trainer_compiler.emit.sources import KernelSource
 from trainer_compiler.ir import Node
-from trainer_compiler.ops.launch.implementation import Kernel, candidates
+from trainer_compiler.ops.launch.implementation import candidates
 from trainer_compiler.plan.cost import CostModel, link_among, timing_key
 from trainer_compiler.plan.plan import Plan
 from trainer_compiler.report import Row
@@ -16,24 +17,6 @@ from trainer_runtime.program import Compute, Launch
 
 BASIC_TIER = "portable"
 RATE_UNITS = {"matmul": "FLOP/s", "launches": "kernels/s"}  # the others are in bytes
-
-
-class ReportedSource(Protocol):
-    @property
-    def name(self) -> str: ...
-    @property
-    def kernel(self) -> Kernel: ...
-
-
-class ReportedCubin(Protocol):
-    @property
-    def source(self) -> ReportedSource: ...
-    @property
-    def registers(self) -> int: ...
-    @property
-    def static_shared_bytes(self) -> int: ...
-    @property
-    def spill_bytes(self) -> int: ...
 
 
 def operator_rows(plan: Plan, spans: Sequence[TimedNode]) -> list[Row]:
@@ -62,7 +45,7 @@ def operator_rows(plan: Plan, spans: Sequence[TimedNode]) -> list[Row]:
 
 
 def kernel_rows(
-    spans: Sequence[TimedNode], sources: Sequence[ReportedSource], cubins: Sequence[ReportedCubin]
+    spans: Sequence[TimedNode], sources: Sequence[KernelSource], cubins: Sequence[Cubin]
 ) -> list[Row]:
     """A row for each kernel. One with no launches in a step serves evaluation, or ranks that share a GPU."""
     launches: Counter[str] = Counter()
@@ -106,7 +89,7 @@ def rate_rows(plan: Plan, spans: Sequence[TimedNode]) -> list[Row]:
     return [{"name": n, "value": r.value, "unit": unit, "measured": r.measured} for n, r, unit in used]
 
 
-def _tier_of(source: ReportedSource, use: TimedNode | None) -> str:
+def _tier_of(source: KernelSource, use: TimedNode | None) -> str:
     """A kernel's tier. Those that a library's candidate launches beside the library are portable."""
     if use is None:
         return source.kernel.header.partition("/")[0]
