@@ -83,6 +83,12 @@ class Node:
         """Whether that optional operand may be appended to the inputs."""
         return self.operator.operands[len(self.inputs) :][:1] == (operand,)
 
+    def with_operands(self, operator: Operator, **operands: Value) -> Node:
+        """The node under another operator, which takes these operands and the node's others by name."""
+        given = self.operands | operands
+        inputs = tuple(given[name] for name in operator.operands if name in given)
+        return replace(self, operator=operator, inputs=inputs)
+
     def substituted(self, replacements: Mapping[Value, Value]) -> Node:
         inputs = tuple(replacements.get(value, value) for value in self.inputs)
         return self if inputs == self.inputs else replace(self, inputs=inputs)

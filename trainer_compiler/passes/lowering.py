@@ -10,8 +10,9 @@ from trainer_compiler.ir import Graph
 from trainer_compiler.ir.scope import Part
 from trainer_compiler.models import Definition
 from trainer_compiler.passes.autodiff import differentiate
-from trainer_compiler.passes.fp8 import round_backward, to_fp8
+from trainer_compiler.passes.fp8.backward import round_backward
 from trainer_compiler.passes.fp8.folds import FOLDS
+from trainer_compiler.passes.fp8.matmuls import to_fp8
 from trainer_compiler.passes.fp8.swiglu import with_casting_swiglu
 from trainer_compiler.passes.fusion import AFTER_AUTODIFF, BEFORE_AUTODIFF, Fusion, Pattern, Price, fuse
 from trainer_compiler.passes.groups import Group, lay_out_groups

@@ -7,7 +7,7 @@ from dataclasses import replace
 from trainer_compiler.models import Definition, define
 from trainer_compiler.models.policy import Policy
 from trainer_compiler.objectives import objective_of
-from trainer_compiler.passes.fp8 import choose_fp8_weights
+from trainer_compiler.passes.fp8.weights import choose_fp8_weights
 from trainer_compiler.passes.fp8_checkpoint import cut_apart, find_quantised, keep_in_fp8
 from trainer_compiler.passes.freeze import freeze
 from trainer_compiler.passes.frozen_tower import refuse_training

@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import zlib
 
-from trainer_compiler.ir import Builder, Node, Type, Value
+from trainer_compiler.ir import Builder, Node, Operator, Type, Value
 from trainer_compiler.ops.fp8.requantise import Requantise
 from trainer_compiler.ops.fp8.weights import SEED_TYPE, QuantiseShard, ShardScale
 from trainer_compiler.ops.movement.transfers import AllGather
@@ -26,11 +26,8 @@ def gather_fp8(builder: Builder, group: Group, ranks: int) -> tuple[list[Value],
         scales = builder(ShardScale(ranks, **spans), *own, name=f"scale_{group.name}", roles=["scale"])
     if ranks > 1:  # the ranks first agree on the scale, so that each can round its own shard
         scales = builder(AllGather(ranks), scales, name=f"gather_scales_{group.name}", roles=["scale"])
-    draw = builder.port("settings", SETTINGS_TYPE), builder.port("seed", SEED_TYPE)
     quantise = QuantiseShard(ranks, salt=zlib.crc32(group.name.encode()), **spans)
-    flat, scale = builder.apply(
-        quantise, *own, scales, *draw, name=f"cast_fp8_{group.name}", roles=[None, "scale"]
-    )
+    flat, scale = _rounded(builder, quantise, *own, scales, name=f"cast_fp8_{group.name}")
     return all_gather(builder, group, flat, ranks, f"gather_fp8_{group.name}"), scale
 
 
@@ -41,13 +38,14 @@ def _stored_scales(builder: Builder, group: Group) -> Value:
 
 
 def requantise(builder: Builder, widening: Node, experts: int) -> tuple[list[Value], Value]:
-    """Likewise for one matrix of an FP8 checkpoint, from the values and scales that `widening` reads."""
-    (weight,), draw = (
-        widening.outputs,
-        (builder.port("settings", SETTINGS_TYPE), builder.port("seed", SEED_TYPE)),
-    )
+    """The E4M3 copy of one matrix of an FP8 checkpoint, and its scales, from what `widening` reads."""
+    (weight,) = widening.outputs
     operator = Requantise(experts, salt=zlib.crc32(weight.name.encode()))
-    copy, scale = builder.apply(
-        operator, *widening.inputs, *draw, name=f"{weight.label}_fp8", roles=[None, "scale"]
-    )
+    copy, scale = _rounded(builder, operator, *widening.inputs, name=f"{weight.label}_fp8")
     return [copy], scale
+
+
+def _rounded(builder: Builder, operator: Operator, *inputs: Value, name: str) -> tuple[Value, ...]:
+    """Applies an operator that draws its scale from the step and the seed. It gives a copy and the scale."""
+    draw = builder.port("settings", SETTINGS_TYPE), builder.port("seed", SEED_TYPE)
+    return builder.apply(operator, *inputs, *draw, name=name, roles=[None, "scale"])

@@ -82,10 +82,7 @@ def _scaled(matmul: Node, a: _Copy, b: _Copy) -> Node:
     scaled = replace(operator, layout=NT, scaling=Scaling(per_column=operator.layout.transpose_a))
     if operator.grouping and operator.layout.transpose_a:  # a transposed copy has the groups' own rows
         scaled = replace(scaled, grouping=replace(operator.grouping, gathered=None))
-    operands = matmul.operands | {"a": a[0], "a_scales": a[1], "b": b[0], "b_scales": b[1]}
-    return replace(
-        matmul, operator=scaled, inputs=tuple(operands[n] for n in scaled.operands if n in operands)
-    )
+    return matmul.with_operands(scaled, a=a[0], a_scales=a[1], b=b[0], b_scales=b[1])
 
 
 def _is_gathered(matmul: Node, factor: str) -> bool:

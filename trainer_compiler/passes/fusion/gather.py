@@ -26,7 +26,4 @@ def _gathering(matmul: Node, dispatch: Node) -> Node:
     assert isinstance(operator, Matmul) and operator.grouping
     factor: Literal["a", "b"] = "a" if matmul.operands["a"] is rows else "b"
     operator = replace(operator, grouping=replace(operator.grouping, gathered=factor))
-    operands = matmul.operands | {factor: x, "sources": sources}
-    return replace(
-        matmul, operator=operator, inputs=tuple(operands[n] for n in operator.operands if n in operands)
-    )
+    return matmul.with_operands(operator, **{factor: x}, sources=sources)

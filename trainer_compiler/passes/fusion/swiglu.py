@@ -55,17 +55,14 @@ def swiglu_into_input_gradient(graph: Graph) -> Iterator[Rewrite]:
     """Moves SwiGLU's derivative, and `hidden` if backward needs it again, into the matmul before it."""
     for chain, join, (dhidden, gate_up), outputs in swiglu_gradient_chains(graph):
         if (matmul := sole_producer(graph, dhidden)) and is_bare(matmul, NN):
-            operator = with_epilogue(matmul, SwigluGrad(keep_hidden=len(outputs) > 1))
-            fused = replace(matmul, operator=operator, inputs=(*matmul.inputs, gate_up), outputs=outputs)
+            fused = with_epilogue(matmul, SwigluGrad(keep_hidden=len(outputs) > 1), outputs, gate_up=gate_up)
             yield Rewrite("SwiGLU's gradient into a matmul", (matmul, chain, join), (fused,), matmul)
 
 
 def swiglu_into_matmul(graph: Graph) -> Iterator[Rewrite]:
     for chain, gate_up in swiglu_chains(graph):
         if is_bare(matmul := graph.producers[gate_up], NT):
-            outputs = *chain.outputs, *matmul.outputs
-            operator = with_epilogue(matmul, Swiglu(keep_gate_up=True))
-            fused = replace(matmul, operator=operator, outputs=outputs)
+            fused = with_epilogue(matmul, Swiglu(keep_gate_up=True), (*chain.outputs, *matmul.outputs))
             yield Rewrite("SwiGLU into a matmul", (matmul, chain), (fused,), matmul)
 
 
@@ -76,9 +73,11 @@ def is_bare(matmul: Node, layout: Layout) -> bool:
     return is_plain and "addend" not in matmul.operands
 
 
-def with_epilogue(matmul: Node, epilogue: Epilogue) -> Matmul:
+def with_epilogue(matmul: Node, epilogue: Epilogue, outputs: tuple[Value, ...], **operands: Value) -> Node:
+    """The matmul with an epilogue, which takes `operands` and gives `outputs`."""
     assert isinstance(matmul.operator, Matmul)
-    return replace(matmul.operator, epilogue=epilogue)
+    operator = replace(matmul.operator, epilogue=epilogue)
+    return replace(matmul.with_operands(operator, **operands), outputs=outputs)
 
 
 def _chains_on_halves(graph: Graph) -> Iterator[tuple[Node, Node]]:

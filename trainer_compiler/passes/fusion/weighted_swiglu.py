@@ -3,7 +3,6 @@
 from __future__ import annotations
 
 from collections.abc import Iterator
-from dataclasses import replace
 
 from trainer_compiler.ir import Graph, Node
 from trainer_compiler.ops.matmul.epilogues import Swiglu, SwigluGrad
@@ -16,34 +15,25 @@ from trainer_compiler.passes.fusion.swiglu import is_bare, with_epilogue
 def weighted_swiglu_into_input_gradient(graph: Graph) -> Iterator[Rewrite]:
     """Fuses the derivative into the matmul before it. That remakes `hidden`, so only `gate_up` is kept."""
     for node in graph.nodes:
-        matmul = (
-            sole_producer(graph, node.inputs[0]) if isinstance(node.operator, WeightedSwigluGrad) else None
-        )
-        if not matmul or not is_bare(matmul, NN):
+        if not isinstance(node.operator, WeightedSwigluGrad):
+            continue
+        if not (matmul := sole_producer(graph, node.inputs[0])) or not is_bare(matmul, NN):
             continue
         forward: Node = graph.consumers[node.operands["gate_up"]][0]
         (hidden,), (dgate_up, drow_weights) = forward.outputs, node.outputs
         readers = [reader for reader in graph.consumers[hidden] if reader.phase == "backward"]
         again = {hidden: hidden.again()} if readers else {}
-        fused = replace(
-            matmul,
-            operator=with_epilogue(matmul, SwigluGrad(bool(readers), weighted=True)),
-            inputs=(*matmul.inputs, *node.inputs[1:]),
-            outputs=(dgate_up, *again.values(), drow_weights),
-        )
+        outputs = dgate_up, *again.values(), drow_weights
+        fused = with_epilogue(matmul, SwigluGrad(bool(readers), weighted=True), outputs, **node.operands)
         new = fused, *(reader.substituted(again) for reader in readers)
         yield Rewrite("SwiGLU's gradient into a matmul", (matmul, node, *readers), new, matmul)
 
 
 def weighted_swiglu_into_matmul(graph: Graph) -> Iterator[Rewrite]:
     for node in graph.nodes:
-        if isinstance(node.operator, WeightedSwiglu) and is_bare(
-            matmul := graph.producers[node.inputs[0]], NT
-        ):
-            fused = replace(
-                matmul,
-                operator=with_epilogue(matmul, Swiglu(keep_gate_up=True, weighted=True)),
-                inputs=(*matmul.inputs, node.operands["row_weights"]),
-                outputs=(*node.outputs, *matmul.outputs),
-            )
+        if not isinstance(node.operator, WeightedSwiglu):
+            continue
+        if is_bare(matmul := graph.producers[node.inputs[0]], NT):
+            outputs = *node.outputs, *matmul.outputs
+            fused = with_epilogue(matmul, Swiglu(keep_gate_up=True, weighted=True), outputs, **node.operands)
             yield Rewrite("SwiGLU into a matmul", (matmul, node), (fused,), node)
