@@ -12,7 +12,7 @@ from trainer_runtime.devices.cuda.binding import Binder
 from trainer_runtime.devices.cuda.driver import BoundCall, Stream, call, cu, in_sequence
 from trainer_runtime.program import Compute, Gemm, Zero
 
-_FENCE_BYTES = 16
+_FENCE_ELEMENTS = 16
 _KERNEL, _MEMSET = cu.CUgraphNodeType.CU_GRAPH_NODE_TYPE_KERNEL, cu.CUgraphNodeType.CU_GRAPH_NODE_TYPE_MEMSET
 
 
@@ -22,11 +22,10 @@ class BoundShortcuts:
         forms = [*(shortcut.calls for shortcut in compute.shortcuts), compute.calls]
         self._forms = [in_sequence([binder.bind(work) for work in calls]) for calls in forms]
         self._chosen = len(forms) - 1
-        # cuBLASLt may let a kernel start before the one before it has ended, and wait for only that one.
-        # Were that one disabled, nothing would wait for the work before it. A memset cannot be passed so.
-        gemm = compute.calls[0]
-        fence = [Zero(gemm.workspace.leading(_FENCE_BYTES))] if isinstance(gemm, Gemm) else []
-        self._kernels_are_ours = not fence
+        self._kernels_are_ours = not isinstance(compute.calls[0], Gemm)
+        # A memset that always runs stands on each side of a matmul's forms. cuBLASLt may let a kernel wait
+        # for only the one before it, which may be disabled. And a disabled last node can fault driver 580.
+        fence = [Zero(scratch.leading(_FENCE_ELEMENTS)) for scratch in compute.workspace[:1]]
         self._fence = in_sequence([binder.bind(work) for work in fence])
         self._nodes: list[list[Any]] = []  # of each form, once it is captured
         self._executable: Any = None
@@ -37,10 +36,10 @@ class BoundShortcuts:
             return
         self._fence(stream)
         for form in self._forms:
-            # A form's memsets always run, which harms nothing, since they clear only its workspace. When
-            # driver 580 switched the memset of our matmul's counter off and on, the launch faulted.
+            # A form's memsets always run too, which harms nothing, since they clear only its workspace.
             nodes = [node for node in _capture(form, stream) if _kind(node) != _MEMSET]
-            self._nodes.append([*nodes, *_capture(self._fence, stream)])
+            self._nodes.append(nodes)
+            self._fence(stream)
             if self._kernels_are_ours:
                 for node in nodes:
                     _state_cluster_size(node)

@@ -6,7 +6,8 @@ from cuda.bindings import driver as cu
 
 from tests.support.fake_cuda import FakeDriver
 from trainer_runtime.devices.cuda.shortcuts import BoundShortcuts
-from trainer_runtime.program import Compute, Shortcut
+from trainer_runtime.program import Compute, Shortcut, Zero
+from trainer_runtime.tensor import Tensor
 
 
 def test_only_the_shortest_sufficient_calls_run_with_a_graph_or_without(monkeypatch):
@@ -25,7 +26,7 @@ def test_only_the_shortest_sufficient_calls_run_with_a_graph_or_without(monkeypa
         "cuGraphNodeSetEnabled", lambda _, node, on: (disabled.discard if on else disabled.add)(node)
     )
     clusters = {}
-    kinds = {"a": cu.CUgraphNodeType.CU_GRAPH_NODE_TYPE_MEMSET}
+    kinds = dict.fromkeys("a|", cu.CUgraphNodeType.CU_GRAPH_NODE_TYPE_MEMSET)
     driver.replace(
         "cuGraphNodeGetType",
         lambda node: (kinds.get(queued[node], cu.CUgraphNodeType.CU_GRAPH_NODE_TYPE_KERNEL),),
@@ -36,9 +37,12 @@ def test_only_the_shortest_sufficient_calls_run_with_a_graph_or_without(monkeypa
         "cuGraphKernelNodeSetAttribute",
         lambda node, _, value: clusters.update({queued[node]: value.clusterDim.x}),
     )
-    binder = SimpleNamespace(bind=lambda work: lambda stream: queued.append(work))
+    binder = SimpleNamespace(
+        bind=lambda work: lambda stream: queued.append("|" if type(work) is Zero else work)
+    )
+    scratch = Tensor("device", 0, "u8", (64,), 64)
     shortcuts = Shortcut(128, ("a", "b")), Shortcut(256, ("c",))
-    bound = BoundShortcuts(Compute("compute", "", "", {}, (), (), (), ("d", "e"), shortcuts), binder)
+    bound = BoundShortcuts(Compute("compute", "", "", {}, (), (), (scratch,), ("d", "e"), shortcuts), binder)
     cases = [(0, "ab"), (257, "de"), (128, "ab"), (129, "c"), (256, "c"), (1000, "de")]
     for targets, calls in cases:
         del queued[1:]
@@ -51,7 +55,8 @@ def test_only_the_shortest_sufficient_calls_run_with_a_graph_or_without(monkeypa
     bound(None)
     bound.attach("executable")
     assert clusters == {"c": 2}
+    assert queued[1:] == [*"|ab|c|de|"]
     for targets, calls in cases:
         bound.choose(targets)
         enabled = [work for node, work in enumerate(queued) if node not in disabled]
-        assert enabled == ["earlier work", "a", *calls.removeprefix("a")], "a memset is never disabled"
+        assert enabled[1:] == [it for it in queued[1:] if it in f"a|{calls}"], "a memset is never disabled"
