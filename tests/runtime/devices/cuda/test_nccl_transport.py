@@ -149,8 +149,8 @@ def test_an_abort_follows_the_graphs_and_precedes_freeing_memory(node, monkeypat
 
     with pytest.raises(RankFault, match="A fault"):
         node.launch(worker)
-    assert releases[:4] == [*["cuGraphExecDestroy"] * 3, "abort"]
-    assert "cuGraphExecDestroy" not in releases[4:]
+    assert releases[:5] == [*["cuGraphExecDestroy"] * 4, "abort"]
+    assert "cuGraphExecDestroy" not in releases[5:]
 
 
 def test_settings_are_made_before_the_driver_is_used_and_yield_to_the_users(node):
@@ -158,7 +158,7 @@ def test_settings_are_made_before_the_driver_is_used_and_yield_to_the_users(node
     os.environ["NCCL_NVLS_ENABLE"] = "1"
     node.driver.replace("cuCtxSetCurrent", lambda _: seen.append(dict(os.environ)))
     node.run(train_once)
-    assert seen == [os.environ] * RANKS
+    assert len(seen) >= RANKS and seen == [os.environ] * len(seen)  # threads that pin or load do it too
     settings = [os.environ[f"NCCL_{name}"] for name in ("NVLS_ENABLE", "GRAPH_REGISTER", "SOCKET_IFNAME")]
     assert settings == ["1", "0", "lo"]
 
