@@ -37,7 +37,6 @@ def roundings(program):
         ("qwen3.8-27b", "8xH200", {"precision": "fp8-backward"}, set()),
         ("qwen3-0.6b", "H100", {}, {"compressed"}),
     ],
-    ids=str,
 )
 def test_only_fp8_rounds_more_and_only_where_it_pays(model, gpus, flags, expected):
     program = compile_program(model, gpus, **{"precision": "fp8", "layers": 4, "seq_len": 4096} | flags)
