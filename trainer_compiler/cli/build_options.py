@@ -18,6 +18,7 @@ from trainer_runtime.checkpoints.adapter_sources import open_adapter
 from trainer_runtime.data.options import add_tokens_option
 from trainer_runtime.system.flags import Decorator, Number, together
 from trainer_runtime.training.lora_variants import refusing_lora_variants
+from trainer_runtime.weights.adapter_names import HEAD
 
 AUTO = "auto"
 PAIR_SHARING = 2  # with which any pair whose prompt is computed once has room
@@ -201,7 +202,12 @@ def adapter_keywords(folder: Path) -> dict[str, Any]:
 
 
 def for_evaluation(job: JobSpec) -> JobSpec:
-    """The job without state for an adapter's saved modules, where those can be loaded as the base's own."""
+    """The job without the parts of an adapter that are better loaded as the base's own weights.
+
+    Saved modules would need state, and a tied head that has an adapter has no place for trained rows.
+    """
+    if job.model.tie_word_embeddings and HEAD in job.lora.target_modules:
+        return replace(job, lora=replace(job.lora, trainable_token_indices=()))
     if job.model.tie_word_embeddings or job.model.unquantised is not None or job.uses_fp8:
         return job
     return replace(job, lora=replace(job.lora, modules_to_save=()))

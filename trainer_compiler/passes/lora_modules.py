@@ -136,11 +136,12 @@ def _refuse_half_a_stack(modules: Collection[str], chosen: Collection[str]) -> N
 
 
 def _refuse_two_changes(model: Definition, job: JobSpec, changed: Collection[str]) -> None:
-    """Refuses trained rows in a module that has an adapter or is saved, which PEFT could not load."""
+    """Refuses trained rows in a module that has an adapter or is saved whole."""
     with_rows = VOCABULARY if model.ties and EMBEDDING in job.lora.tokens else job.lora.tokens
     for module in (it for it in with_rows if it in changed):
         cause = "--add-tokens" if job.model.added_tokens else "--lora-trainable-token-indices"
         raise UserError(
-            f"{cause} trains single rows of {module}, which PEFT cannot load beside another change to it. "
-            "Train both modules whole, with --lora-modules-to-save embed_tokens,lm_head, or name neither."
+            f"{cause} trains single rows of {module}, which cannot be trained beside another change to it. "
+            "Train both modules whole, with --lora-modules-to-save embed_tokens,lm_head, or name neither. "
+            "If --adapter brings both, merge it with `export --merge`, and give the result as the model."
         )

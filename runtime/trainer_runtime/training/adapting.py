@@ -9,8 +9,9 @@ from pathlib import Path
 import numpy as np
 
 from trainer_runtime.checkpoints.adapter_sources import describe_other_base, open_adapter
-from trainer_runtime.checkpoints.weight_sources import describe_widening
+from trainer_runtime.checkpoints.weight_sources import describe_widening, side_folder
 from trainer_runtime.data import Row
+from trainer_runtime.data.tokenizer import load_tokenizer
 from trainer_runtime.engine.options import ADAPTER_LEARNING_RATE
 from trainer_runtime.engine.rank_engine import RankEngine
 from trainer_runtime.errors import UserError
@@ -28,6 +29,7 @@ from trainer_runtime.weights.adapter_fit import (
 from trainer_runtime.weights.adapter_names import module_of
 from trainer_runtime.weights.adapters import DEFAULT_ALPHA, AdaptedWeights, AdapterChoices
 from trainer_runtime.weights.layout import Weights
+from trainer_runtime.weights.new_rows import before_growth
 from trainer_runtime.weights.stored_adapter import StoredAdapter
 
 
@@ -85,6 +87,24 @@ def with_adapter_settings(
         lora_alpha=adapter.alpha if adapter else options.lora_alpha or DEFAULT_ALPHA,
         learning_rate=ADAPTER_LEARNING_RATE if is_default else options.learning_rate,
     )
+
+
+def check_growth(program: Program, base: Path, tokenizer: Path | None, adapter: str | None) -> None:
+    """Refuses new rows that no token has, since PEFT grows a base only to the size of the tokenizer."""
+    model = program.model
+    if not (model.lora and model.lora.resized):
+        return
+    sizes = [before_growth(model, side_folder(base)).vocab_size]
+    if tokenizer and (tokenizer / "tokenizer.json").exists():
+        sizes.append(load_tokenizer(tokenizer).size)
+    if start := fitting_adapter(program, adapter):
+        sizes += [start.vocab_size or 0, *(max(ids) + 1 for ids in start.tokens.values())]
+    if model.vocab_size > (size := max(sizes)):
+        raise UserError(
+            f"This trainer has {model.vocab_size:,} rows for {size:,} tokens, so PEFT could not load its "
+            f"adapter. Keep --lora-trainable-token-indices below {size:,}, and leave out --lora-vocab-size. "
+            "--add-tokens makes new tokens, and trains their rows."
+        )
 
 
 def with_dropout(engine: RankEngine, seed: int, batch: Batch) -> list[Row]:

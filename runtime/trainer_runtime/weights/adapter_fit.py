@@ -14,7 +14,7 @@ from trainer_runtime.weights import peft_format
 from trainer_runtime.weights.adapter_changes import AdapterChanges
 from trainer_runtime.weights.adapter_names import (
     ROWS_SUFFIX,
-    is_of_text_model,
+    adapted_modules,
     matrix_names,
     module_of,
     original_of,
@@ -47,6 +47,11 @@ def describe_lora(model: Model) -> dict[str, float]:
 
 def check_trains(adapter: StoredAdapter, model: Model) -> None:
     """Checks that the build trains all of the adapter, and no other LoRA matrices."""
+    if not adapted_modules(adapter.layout.parts):
+        raise UserError(
+            f"{adapter.folder} adapts only routers or a vision tower, which stay frozen. Merge it with "
+            "`export --merge`, and give the result as the model, without --adapter."
+        )
     _check_base(adapter, model)
     matrices = {tensor.name for tensor in model.adapters if module_of(tensor.name)}
     if held_tensors(adapter, model) != {*adapter.layout.parts, *matrices}:
@@ -94,7 +99,7 @@ def _shapes(model: Model) -> dict[str, tuple[int, ...]]:
 
 def _other_build(adapter: StoredAdapter, model: Model) -> UserError:
     keywords = adapter.build_keywords
-    targets = peft_format.target_modules(model, filter(is_of_text_model, adapter.sizes))
+    targets = peft_format.target_modules(model, adapted_modules(adapter.layout.parts))
     flags = [f"--lora-r {keywords.pop('lora_r')}", f"--lora-target-modules {','.join(targets)}"]
     for name, value in keywords.items():
         if name != "lora_target_modules" and (name, value) != ("lora_vocab_size", model.vocab_size):

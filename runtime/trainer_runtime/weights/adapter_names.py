@@ -22,6 +22,10 @@ def is_of_text_model(name: str) -> bool:
     return name.startswith(("model.layers.", "model.norm", *VOCABULARY))
 
 
+def is_router(module: str) -> bool:
+    return module.endswith(".mlp.gate")
+
+
 def is_within(name: str, ends: Sequence[str]) -> bool:
     """Whether a tensor lies in a module whose path has one of these ends, as `modules_to_save` means them."""
     return any(name.rsplit(".", up)[0].endswith(tuple(ends)) for up in range(1, name.count(".") + 1))

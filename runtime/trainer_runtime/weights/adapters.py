@@ -137,9 +137,11 @@ class AdaptedWeights:
         headers = {it.name: tensor_header(it.name, "F32", tuple(it.shape)) for it in model.adapters}
         sizes = peft_format.built_sizes(model, self.alpha)
         for name, (file, key) in source.carried.items() if source else ():
-            if saved_name(name) not in self._names:  # which has taken its values over
-                headers[name] = file.tensors[key]
-            if source and (module := module_of(name)):
+            module = module_of(name)
+            if saved_name(f"{module}.weight" if module else name) in self._names:
+                continue  # that copy has taken its values over
+            headers[name] = file.tensors[key]
+            if source and module:
                 sizes[module] = source.sizes[module]
         self._config = peft_format.new_config(model, self.alpha, sizes, headers)
         self._config |= {"base_model_name_or_path": choices.base_name, "revision": choices.base_revision}

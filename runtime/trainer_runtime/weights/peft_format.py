@@ -17,6 +17,7 @@ from trainer_runtime.weights.adapter_names import (
     ROWS_SUFFIX,
     adapted_modules,
     is_of_text_model,
+    is_router,
     is_within,
     matching_key,
     matrix_names,
@@ -66,10 +67,21 @@ def text_only_name(stored: str) -> str:
 def adapter_layout(tensors: Mapping[TensorHeader, str]) -> Layout:
     """The layout of an adapter's file, given what Programs call each of its tensors."""
     file = WeightFile(ADAPTER_FILE, {"format": "pt"}, tuple(tensors))
-    trained = {
-        it.name: name for it, name in tensors.items() if is_of_text_model(name) and not _is_the_bases(name)
-    }
-    return Layout((file,), trained)
+    return Layout((file,), {it.name: name for it, name in tensors.items() if _is_trained(name)})
+
+
+def _is_trained(name: str) -> bool:
+    return is_of_text_model(name) and not _is_the_bases(name) and not is_router(module_of(name) or "")
+
+
+def _target_path(module: str) -> str:
+    """The path by which a config names what is adapted. For a router, that is its weight's."""
+    return f"{module}.weight" if is_router(module) else module
+
+
+def is_parameter(path: str) -> bool:
+    """Whether PEFT adapts this through `target_parameters`, as it does experts and routers."""
+    return is_stack(path) or is_router(path.removesuffix(".weight"))
 
 
 def _is_the_bases(name: str) -> bool:
@@ -152,6 +164,7 @@ def _shortest_names(modules: Collection[str], others: Iterable[str]) -> list[str
 def module_settings(usual: Size, sizes: Mapping[str, Size], names: Iterable[str]) -> dict[str, Any]:
     """The `rank_pattern`, `alpha_pattern` and `modules_to_save` of an adapter with these tensors."""
     settings: dict[str, Any] = {key: {} for key in PATTERNS}
+    sizes = {_target_path(module): size for module, size in sizes.items()}
     for index, key in enumerate(PATTERNS):
         for value in sorted({size[index] for size in sizes.values()} - {usual[index]}):
             alike = dict.fromkeys(module for module, size in sizes.items() if size[index] == value)
@@ -176,7 +189,7 @@ def new_config(model: Model, alpha: float, sizes: Mapping[str, Size], names: Ite
         "revision": None,
         "r": lora.rank,
         "lora_alpha": _plain(alpha),
-        "lora_dropout": 0.0 if any(map(is_stack, sizes)) else lora.dropout,  # PEFT refuses any beside experts
+        "lora_dropout": 0.0 if any(map(is_parameter, sizes)) else lora.dropout,  # PEFT refuses it for those
         "bias": "none",
         "target_modules": target_modules(model, sizes),
         "layers_to_transform": list(range(layers)) if layers else None,
@@ -220,10 +233,10 @@ def named_for_one_class(
         }
     paths = list(whole_paths(layout, config).values())
     if has_two_classes or "num_experts" in flatten_config(dict(base_config)):
-        modules = [path for path in paths if not is_stack(path)]
+        modules = [path for path in paths if not is_parameter(path)]
         config = config | {"target_modules": modules, "layers_to_transform": None, "layers_pattern": None}
-        if stacks := list(filter(is_stack, paths)):
-            config["target_parameters"] = stacks
+        if parameters := list(filter(is_parameter, paths)):
+            config["target_parameters"] = parameters
     if has_two_classes:
         config |= {"task_type": "CAUSAL_LM", "auto_mapping": None}
         if any(_MULTIMODAL_PART in it for it in layout.trained) and (
@@ -240,13 +253,14 @@ def _in_text_only_names(setting: Any) -> Any:
 
 
 def whole_paths(layout: Layout, config: Mapping[str, Any]) -> dict[str, str]:
-    """For each adapted module or stack of experts, what the base's class calls it."""
+    """For each adapted module, router or stack of experts, what the base's class calls it."""
     paths = {}
     for stored in (tensor.name for tensor in layout.tensors):
         if path := module_of(stored.removeprefix(PEFT_PREFIX)):
             module = module_of(layout.trained.get(stored) or program_name(stored, config) or "") or ""
             leaf = module.rpartition(".")[2]
-            paths[module] = f"{path.removesuffix(_INNER_WRAPPER)}.{leaf}" if is_stack(module) else path
+            path = f"{path.removesuffix(_INNER_WRAPPER)}.{leaf}" if is_stack(module) else path
+            paths[module] = _target_path(path)
     return paths
 
 

@@ -19,6 +19,7 @@ from trainer_runtime.weights.adapter_names import (
     HEAD,
     ROWS_SUFFIX,
     VOCABULARY,
+    adapted_modules,
     is_of_text_model,
     is_within,
     matrix_names,
@@ -29,7 +30,7 @@ from trainer_runtime.weights.adapter_names import (
 from trainer_runtime.weights.experts import is_stack
 from trainer_runtime.weights.layout import Layout
 from trainer_runtime.weights.model_config import read_config
-from trainer_runtime.weights.peft_checks import check_adapter_config
+from trainer_runtime.weights.peft_checks import check_adapter_config, check_targets
 from trainer_runtime.weights.peft_format import (
     ADAPTER_CONFIG_FILE,
     ADAPTER_FILE,
@@ -50,8 +51,8 @@ _TOWER = "model.visual."
 class StoredAdapter:
     """An adapter's tensors, under the names that Programs give them. As `Weights` it exports a PEFT folder.
 
-    The layout's carried tensors are those that no build trains: a vision tower's, and copies of the base's
-    own that take their place, as PEFT saves of the embedding and the head.
+    The layout's carried tensors are those that no build trains: a vision tower's, routers' A and B, and
+    copies of the base's own that take their place, as PEFT saves of the embedding and the head.
     """
 
     folder: Path
@@ -89,6 +90,7 @@ class StoredAdapter:
         ours = (name for name in ADAPTER_SIDE_FILES if (folder / name).exists())
         side_files = read_side_files(folder) | {name: (folder / name).read_bytes() for name in ours}
         layout = peft_format.adapter_layout(names)
+        check_targets(config, peft_format.whole_paths(layout, config).values(), folder)
         carried = {names[tensor]: (file, tensor.name) for tensor in layout.carried}
         return cls(
             folder,
@@ -118,7 +120,7 @@ class StoredAdapter:
     @property
     def build_keywords(self) -> dict[str, Any]:
         """The keywords of `make_job` for a build that trains exactly this adapter."""
-        sizes = {module: size for module, size in self.sizes.items() if is_of_text_model(module)}
+        sizes = {module: self.sizes[module] for module in adapted_modules(self.layout.parts)}
         settings = peft_format.module_settings(Size(self.rank, self.alpha), sizes, self.layout.parts)
         settings |= {"r": self.rank, "target_modules": [module.removeprefix("model.") for module in sizes]}
         settings |= {"trainable_token_indices": self.tokens, "vocab_size": self.vocab_size}

@@ -160,7 +160,7 @@ def test_no_shortcut_leaves_rows_unwritten_that_the_heads_adapter_sums(flags):
         ({"lora_alpha_pattern": {"up_proj": "2"}}, "a number above 0"),
         ({"lora_trainable_token_indices": [10**6]}, "has 1,000,000"),
         ({"lora_trainable_token_indices": {"up_proj": [1]}}, "takes token ids"),
-        ({"lora_trainable_token_indices": [1], "lora_target_modules": "lm_head"}, "PEFT cannot load"),
+        ({"lora_trainable_token_indices": [1], "lora_target_modules": "lm_head"}, "beside another change"),
     ],
 )
 def test_mistakes_are_refused(flags, words):

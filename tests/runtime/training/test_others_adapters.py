@@ -10,7 +10,7 @@ import safetensors.numpy
 import torch
 import transformers
 
-from tests.support.adapters import adapted, causal_lm, loss_of
+from tests.support.adapters import adapted, causal_lm, load_strictly, loss_of
 from tests.support.fp8_checkpoints import quantise_folder
 from tests.support.models import build_package
 from tests.support.reports import run_compiler
@@ -51,6 +51,7 @@ ADAPTERS = {
         {"targets": ["q_proj", "gate_proj", "up_proj", "down_proj"]},
         None,
     ),  # which PEFT gives patterns
+    "routers": ({"targets": "all-linear", "alpha_pattern": {"layers.1.mlp.gate.weight": 20}}, None),
     "shrunk": ({"targets": [*TARGETS, "lm_head"]}, 49),
 }
 QUICK = [
@@ -59,17 +60,18 @@ QUICK = [
     ("adapted", True),
     ("grown, with rows", False),
     ("grown and saved", False),
+    ("routers", False),
 ]
 
 
-def written_by_peft(folder, config, name):
+def written_by_peft(folder, config, name, **more):
     job, (settings, size) = small_job(folder, config, rows=2, save_steps=1, threads=True), ADAPTERS[name]
     write_source(job["model"], config, random_tensors(config, np.float32))
     job["data"] = write_rows(folder / "rows.jsonl", 2)
     base = causal_lm(job["model"])
     if size:
         base.resize_token_embeddings(size, mean_resizing=False)
-    model = adapted(base, 3, 7, **{"targets": TARGETS} | settings)
+    model = adapted(base, 3, 7, **{"targets": TARGETS} | settings | more)
     model.save_pretrained(folder / "theirs")
     return job, folder / "theirs", loss_of(model, job["data"])
 
@@ -114,7 +116,7 @@ def check_whole_life(config, job, theirs, expected, monkeypatch, load_base):
     ],
 )
 def test_an_adapter_is_evaluated_merged_and_trained_on(tmp_path, monkeypatch, name, tied):
-    config = (MIXTURE if name == "experts" else LLAMA) | {"tie_word_embeddings": tied}
+    config = (MIXTURE if name in ("experts", "routers") else LLAMA) | {"tie_word_embeddings": tied}
     job, theirs, expected = written_by_peft(tmp_path, config, name)
 
     def load_base():
@@ -146,6 +148,81 @@ def test_a_package_for_another_adapter_names_the_flags_that_train_it(tmp_path, c
     assert not status, said
     Trainer(tmp_path / "new").run("train", **job, adapter=theirs, gradient_accumulation_steps=2).succeeded()
     assert metrics(job["output_dir"])[0]["loss"] == pytest.approx(expected, rel=1e-5)
+
+
+def test_a_saved_router_takes_over_from_its_adapter(tmp_path):
+    job, theirs, expected = written_by_peft(tmp_path, MIXTURE, "routers")
+    built = trainer(MIXTURE, **adapter_keywords(theirs), lora_modules_to_save="layers.0.mlp.gate")
+    result = built.run("train", **job, adapter=theirs, eval_data=job["data"], gradient_accumulation_steps=2)
+    served = loss_of(load_strictly(causal_lm(job["model"]), job["output_dir"] / "final"), job["data"])
+    assert metrics(job["output_dir"])[0]["loss"] == pytest.approx(expected, rel=1e-5)
+    assert result.succeeded().json["eval_loss"] == pytest.approx(served, rel=1e-5)
+
+
+def test_an_adapter_of_routers_alone_is_evaluated_and_not_trained_on(tmp_path):
+    job, theirs, expected = written_by_peft(tmp_path, MIXTURE, "routers", targets=["gate"])
+    result = trainer(MIXTURE).run("eval", model=job["model"], data=job["data"], adapter=theirs)
+    assert result.succeeded().json["eval_loss"] == pytest.approx(expected, rel=1e-5)
+    trainer(MIXTURE).run("train", **job, adapter=theirs).refused("only routers", "export --merge")
+
+
+@pytest.mark.parametrize(("name", "rows"), [("patterns", [3, 5]), ("grown", [3, 50, 51, 52])])
+def test_rows_beside_an_adapter_on_a_tied_head_are_evaluated_and_merged(tmp_path, capsys, name, rows):
+    job, theirs, expected = written_by_peft(
+        tmp_path, LLAMA, name, targets=[*TARGETS, "lm_head"], trainable_token_indices=rows
+    )
+    flags, merged = ["--gpus=cpu", "--seq-len=16", "--data", job["data"]], tmp_path / "merged"
+    status, printed, said = run_compiler(capsys, "eval", theirs, *flags)
+    assert not status, said
+    export_folder(theirs, merged, merge=True)
+    ours = [json.loads(printed)["eval_loss"], loss_of(causal_lm(merged), job["data"])]
+    assert ours == pytest.approx([expected] * 2, rel=1e-5)
+    with pytest.raises(UserError, match="export --merge"):
+        trainer(LLAMA, **adapter_keywords(theirs))
+    built = Trainer(build_package(merged, tmp_path / "trainer", "cpu", seq_len=16, lora_r=3))
+    built.run("train", **job | {"model": merged}, gradient_accumulation_steps=2).succeeded()
+    assert metrics(job["output_dir"])[0]["loss"] == pytest.approx(expected, rel=1e-5)
+
+
+@pytest.mark.parametrize(
+    "change",
+    [
+        {"target_modules": ["q_proj"]},
+        {"target_modules": ["q_proj", "_proj"]},
+        {"target_modules": r".*\.q_proj"},
+        {"target_modules": r".*\.[qv]_proj"},
+        {"target_modules": "all-linear"},
+        {"target_modules": None},
+        {"exclude_modules": ["layers.1.self_attn.v_proj"]},
+        {"exclude_modules": ".*mlp.*"},
+        {"layers_to_transform": 0},
+        {"layers_to_transform": [0, 1]},
+        {"target_parameters": ["gate_up_proj", "down_proj"]},
+        {"target_parameters": ["gate.weight", "down_proj"]},
+    ],
+    ids=str,
+)
+def test_an_adapter_is_refused_just_where_peft_would_ignore_some_matrices(tmp_path, change):
+    import peft
+
+    (key,) = change
+    model, name = (MIXTURE, "routers") if key == "target_parameters" else (LLAMA, "patterns")
+    job, theirs, expected = written_by_peft(tmp_path, model | {"num_hidden_layers": 2}, name)
+    config = theirs / "adapter_config.json"
+    config.write_text(json.dumps(json.loads(config.read_text()) | change))
+    served = loss_of(peft.PeftModel.from_pretrained(causal_lm(job["model"]), theirs), job["data"])
+    if served == expected:
+        assert open_adapter(theirs).sizes
+    else:
+        with pytest.raises(UserError, match=f"its {key} leaves out"):
+            open_adapter(theirs)
+
+
+def test_a_row_that_no_token_has_is_refused_before_training(tmp_path):
+    job, _, _ = written_by_peft(tmp_path, LLAMA, "patterns")
+    built = trainer(lora_r=3, lora_trainable_token_indices=[50])
+    built.run("train", **job).refused("51 rows for 50 tokens", "--add-tokens")
+    assert not job["output_dir"].exists()
 
 
 def test_nothing_is_merged_into_the_kept_values_of_an_fp8_checkpoint(tmp_path):

@@ -73,8 +73,9 @@ def test_every_loader_applies_a_multimodal_models_adapter_or_raises(tmp_path):
         with pytest.raises(ValueError, match="Target modules"):
             wrong.from_pretrained(folder)
 
-    short_names = {"target_modules": ["up_proj"], "task_type": "CAUSAL_LM", "auto_mapping": None}
     expected = adapter_config(final)
+    leaves = sorted({path.rpartition(".")[2] for path in expected["target_modules"]})
+    short_names = {"target_modules": leaves, "task_type": "CAUSAL_LM", "auto_mapping": None}
     (final / "adapter_config.json").write_text(json.dumps(expected | short_names))
     export_folder(final, tmp_path / "mended")
     mended = adapter_config(tmp_path / "mended")

@@ -57,6 +57,8 @@ def prepare_run(program: Program, request: Request) -> Run:
     request = replace(request, options=options, data_options=data_options)
     output_setup.check_usable(output, options)
     source = source_model.find_source(program, request.model, request.from_scratch, output, resume, adapter)
+    if source.folder and not has_results:
+        adapting.check_growth(program, source.folder, source.tokenizer_folder, options.adapter)
     configured_by = None if request.from_scratch else source.folder
     coefficient = settings.choose_aux_loss_coef(program, options.router_aux_loss_coef, configured_by)
     options = replace(options, router_aux_loss_coef=coefficient)
