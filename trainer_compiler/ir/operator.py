@@ -51,6 +51,10 @@ class Component:
         if kind:
             cls.kind, Component.by_kind[kind] = kind, cls
 
+    def __str__(self) -> str:
+        stated = (f"{name}={value}" for name, value in unusual_fields(self).items())
+        return f"{type(self).__name__}({', '.join(stated)})"
+
 
 @dataclass(frozen=True)
 class Operator:
@@ -163,6 +167,12 @@ class Operator:
     def trial_window(self, whole: Whole) -> Window:
         """What `check` compares with the reference, which would take hours at full size."""
         return Window(self, whole.inputs if self.tried_whole else [*map(whole.first_tokens, whole.inputs)])
+
+
+def unusual_fields(record: Operator | Component) -> dict[str, Any]:
+    """Those that are not at their defaults."""
+    values = ((field, getattr(record, field.name)) for field in fields(record))
+    return {field.name: value for field, value in values if value != field.default}
 
 
 def _encoded_fields(record: Operator | Component) -> dict[str, Any]:

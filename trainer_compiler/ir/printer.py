@@ -1,8 +1,7 @@
 """A graph as text, a node to a line."""
 
-from dataclasses import fields
-
 from trainer_compiler.ir.graph import Graph, Value
+from trainer_compiler.ir.operator import unusual_fields
 
 
 def format_graph(graph: Graph) -> str:
@@ -18,8 +17,7 @@ def format_graph(graph: Graph) -> str:
             heading = node.phase, node.scope
             lines.append(f"{node.phase} {node.scope}")
         arguments = [f"%{numbers[value]}" for value in node.inputs]
-        attributes = ((field, getattr(node.operator, field.name)) for field in fields(node.operator))
-        arguments += [f"{field.name}={value}" for field, value in attributes if value != field.default]
+        arguments += [f"{name}={value}" for name, value in unusual_fields(node.operator).items()]
         results = ", ".join(map(defined, node.outputs))
         lines.append(f"  {results} = {node.operator.name}({', '.join(arguments)})")
     lines += [f"output {name} = %{numbers[value]}" for name, value in graph.outputs.items()]

@@ -6,11 +6,12 @@ import json
 import math
 import sys
 from collections.abc import Mapping, Sequence
-from dataclasses import dataclass, fields
+from dataclasses import dataclass
 from functools import cache
 from typing import Any
 
 from trainer_compiler.ir import Component, Node, Operator, Type
+from trainer_compiler.ir.operator import unusual_fields
 from trainer_compiler.ops.launch.hopper import hopper_obstacle
 from trainer_compiler.ops.launch.implementation import CANDIDATES, Implementation, Target, Tier, candidates
 from trainer_compiler.ops.movement.transfers import AllReduce, AllToAll, Exchange, HostTransfer
@@ -59,12 +60,9 @@ def timing_key_of(operator: Operator, tier: str, types: str) -> str:
 
 
 def _unusual(record: Operator | Component) -> dict[str, Any]:
-    values = {
-        it.name: getattr(record, it.name) for it in fields(record) if getattr(record, it.name) != it.default
-    }
     return {
         name: [value.kind, _unusual(value)] if isinstance(value, Component) else value
-        for name, value in values.items()
+        for name, value in unusual_fields(record).items()
     }
 
 

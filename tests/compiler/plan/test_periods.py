@@ -19,7 +19,7 @@ ODD_LAYERS = r"layers\.\d*[13579]\."
         ("qwen3-0.6b", {}, [0, 1, 2, 26, 27]),
         ("qwen3-0.6b", {"layers": 4}, [0, 1, 2, 3]),
         ("qwen3-0.6b", {"freeze": ODD_LAYERS}, [0, 1, 2, 3, 26, 27]),
-        ("qwen3-0.6b", {"precision": "fp8"}, [*range(7), *range(22, 28)]),
+        ("qwen3-0.6b", {"precision": "fp8"}, [*range(7), *range(24, 28)]),
         ("qwen3.5-0.8b", {}, [*range(6), 22, 23]),
     ],
 )

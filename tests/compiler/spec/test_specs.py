@@ -167,7 +167,7 @@ def test_a_gpu_of_ones_own(tmp_path):
     spec = (HARDWARE_SPECS / "h100.toml").read_text()
     (tmp_path / "mine.toml").write_text(spec.replace('"H100"', '"GH200"'))
     assert parse_gpus(f"2x{tmp_path}/mine.toml")[1].name == "GH200"
-    (tmp_path / "mine.toml").write_text(spec.replace("matmul = { estimated", "matmul = { guessed"))
+    (tmp_path / "mine.toml").write_text(spec.replace("matmul = { measured", "matmul = { guessed"))
     with pytest.raises(UserError, match="matmul: give a rate as"):
         parse_gpus(f"2x{tmp_path}/mine.toml")
 

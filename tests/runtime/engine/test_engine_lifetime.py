@@ -113,6 +113,7 @@ def test_an_idle_engine_meets_no_timeout_but_a_stalled_rank_does(source, monkeyp
 
 def interrupting_the_next_entry(monkeypatch, then):
     run, interrupted = CpuRank.run, []
+    signal.signal(signal.SIGINT, signal.default_int_handler)  # a shell's background job starts by ignoring it
 
     def interrupt(rank, entry):
         if rank.index == 0 and not interrupted:
