@@ -38,7 +38,9 @@ _NOT_INHERITED = (
 )
 
 
-def job_for_run(source: str, given: Mapping[str, Any], request: Request, hosting: Hosting) -> JobSpec:
+def job_for_run(
+    source: str, given: Mapping[str, Any], request: Request, hosting: Hosting, dry_run: bool = False
+) -> JobSpec:
     options, output, goes_on = request.options, request.output, bool(request.stored_run())
     stored = stored_build(output) if goes_on else {}
     keywords = {"seq_len": AUTO, "host_memory": AUTO}
@@ -59,6 +61,8 @@ def job_for_run(source: str, given: Mapping[str, Any], request: Request, hosting
     elif is_auto and not job.hardware.is_cpu:
         each = gather_from_ranks([job.host_memory, most_host_memory(job)], hosting, output.path)
         usual, most = map(min, zip(*each, strict=True))
+        if dry_run and not local_gpus():  # the forecast is for another machine
+            most = max(most, job.hardware.host_bytes)
         job = replace(job, host_memory=max(usual, most))
     data = RunData(request.model, request.data, options, request.data_options, [output.path])
     if not (goes_on and output.has_results()):

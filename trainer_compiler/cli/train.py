@@ -69,7 +69,7 @@ def train(source: str | None, **flags: Any) -> None:
             )
         request = replace(request, model=write_stand_in(source))
 
-    job = job_for_run(source, given_keywords(flags), request, _gathered(api.Hosting, run))
+    job = job_for_run(source, given_keywords(flags), request, _gathered(api.Hosting, run), run["dry_run"])
     if run["dry_run"]:
         runtime.print_once(api.describe_run(job, request))
         return

@@ -206,7 +206,7 @@ def _shorter_rows(job: JobSpec) -> Iterator[Change]:
 
 
 def _adapters(job: JobSpec) -> Iterator[Change]:
-    if not (job.freeze or job.train_only or job.model.added_tokens):
+    if not (job.freeze or job.train_only or job.model.added_tokens or job.model.mtp_head):
         for rank in (_USUAL_LORA_R, _SMALL_LORA_R):
             if rank < (job.lora_r or job.model.hidden_size):
                 yield Change(f"--lora-r {rank}", {"lora_r": rank})

@@ -108,6 +108,11 @@ def test_the_owner_of_one_gpu_is_told_of_fp8():
     assert "--precision" not in refused(**flags | {"gpus": "1xA100", "memory_budget": "11GB"})
 
 
+def test_lora_is_not_offered_beside_the_head_that_refuses_it():
+    flags = {"model": "qwen3.5-0.8b", "gpus": "1xH100", "layers": 4, "seq_len": 256, "memory_budget": "4GB"}
+    assert "--lora-r" in refused(**flags) and "--lora-r" not in refused(**flags, train_mtp=True)
+
+
 def test_flags_that_cost_memory_are_weighed():
     flags = SMALL | {"layers": 2, "gradient_accumulation_steps": 4, "share_prefixes": 2}
     flags["memory_budget"] = Planner(job_of(**flags)).smallest.peak_bytes * 98 // 100

@@ -166,6 +166,19 @@ def test_train_fits_the_row_and_the_host_memory_to_a_small_gpu(tmp_path, monkeyp
     assert Planner(job).fits(job.memory_budget)
 
 
+def test_a_forecast_for_another_machine_is_not_held_to_this_ones_memory(tmp_path, monkeypatch):
+    monkeypatch.setattr(job_spec, "spare_host_memory", lambda ranks: 0)
+    monkeypatch.setattr(auto_host, "spare_host_memory", lambda ranks, pinned_share: 0)
+    monkeypatch.setattr("trainer_compiler.cli.run_job.local_gpus", list)
+    (data := tmp_path / "texts.txt").write_text("word " * 200)
+    output = OutputFolder(tmp_path / "out")
+    request = Request(None, (str(data),), output, api.TrainingOptions(), api.DataOptions())
+    flags = SMALL_GPU | {"seq_len": 2048}
+    model = flags.pop("model")
+    run, forecast = (job_for_run(model, flags, request, api.Hosting(), dry) for dry in (False, True))
+    assert run.host_memory == 0 and Planner(forecast).fits(forecast.memory_budget) and forecast.host_memory
+
+
 def the_27b(gpus, **flags):
     plan = Planner(make_job(load_model("qwen3.8-27b"), gpus, lora_r=32, **flags)).fastest()
     assert plan.peak_bytes <= plan.job.memory_budget
