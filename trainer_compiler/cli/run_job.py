@@ -59,10 +59,7 @@ def job_for_run(
     if is_auto and stored and stored.get("gpus", job.gpus) == job.gpus:
         job = replace(job, host_memory=int(stored.get("host_memory", 0)))  # memory can change the last bits
     elif is_auto and not job.hardware.is_cpu:
-        each = gather_from_ranks([job.host_memory, most_host_memory(job)], hosting, output.path)
-        usual, most = map(min, zip(*each, strict=True))
-        if dry_run and not local_gpus():  # the forecast is for another machine
-            most = max(most, job.hardware.host_bytes)
+        usual, most = _host_memory_limits(job, hosting, output.path, dry_run)
         job = replace(job, host_memory=max(usual, most))
     data = RunData(request.model, request.data, options, request.data_options, [output.path])
     if not (goes_on and output.has_results()):
@@ -74,6 +71,14 @@ def job_for_run(
         amount = format_size(job.host_memory)
         Console(is_main_process()).say(f"--host-memory auto is {amount} a GPU, {reason}.")
     return job
+
+
+def _host_memory_limits(job: JobSpec, hosting: Hosting, output: Path, dry_run: bool) -> tuple[int, int]:
+    """What every node can spare for each GPU, and the most that it can pin for a job that needs more."""
+    each = gather_from_ranks([job.host_memory, most_host_memory(job)], hosting, output)
+    usual, most = map(min, zip(*each, strict=True))
+    is_for_another_machine = dry_run and not local_gpus()
+    return usual, max(most, job.hardware.host_bytes) if is_for_another_machine else most
 
 
 def with_tower_if_needed(job: JobSpec, data: RunData) -> JobSpec:
